@@ -468,6 +468,9 @@ RECOUP_API bool recoup_tape_wants_operations(const recoup_tape *tape);
 /* Whether this call may end up being re-run as a whole. */
 RECOUP_API bool recoup_tape_may_rerun(const recoup_tape *tape);
 
+/* Whether it is meant to be. If it then ends without RECOUP_RERUNNABLE, all that it saved stays. */
+RECOUP_API bool recoup_tape_expects_rerun(const recoup_tape *tape);
+
 /* A value that no reported operation made. `flags`: RECOUP_ARGUMENT (all of those come first) and
  * RECOUP_SHARED. A value of 0 bytes is kept whenever it is needed. */
 RECOUP_API recoup_status recoup_tape_source(recoup_tape *tape, void *tensor, int64_t bytes,

@@ -180,7 +180,7 @@ static PyObject *begin(PyObject *object, PyObject *args) {
     self->is_recording = true;
     self->wants_operations = recoup_tape_wants_operations(self->tape);
     self->may_rerun = recoup_tape_may_rerun(self->tape);
-    self->has_opaque = compiled;
+    self->has_opaque = compiled || recoup_tape_expects_rerun(self->tape);
     return Py_BuildValue("NN", PyBool_FromLong(self->wants_operations),
                          PyBool_FromLong(self->may_rerun));
 }

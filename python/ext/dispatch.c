@@ -177,7 +177,10 @@ static int list_inputs(passage *p) {
         int needs_grad = take_truth(PyObject_GetAttr(o->tensor, NAME(requires_grad)));
         if (needs_grad < 0) return -1;
         input->needs_grad |= needs_grad > 0;
-        if (o->is_written) *input = (recoup_input){o->value, o, RECOUP_WRITES, input->needs_grad};
+        if (!o->is_written) continue;
+        /* A foreach operator moves the version on once for each view that it is given. */
+        call->storages.at[o->storage].version += input->access == RECOUP_WRITES;
+        *input = (recoup_input){o->value, o, RECOUP_WRITES, input->needs_grad};
     }
     return 0;
 }

@@ -123,9 +123,8 @@ static PyObject *restore(const Ticket *ticket, bool retain) {
                           : PyUnicode_DecodeFSDefault(recoup_last_error());
     leave_guards(&entered);
     PyObject *tensor = status == RECOUP_OK && found ? hand_out(call, found, &ticket->view) : NULL;
-    const char *loss = call->is_recording ? "early" : "lost";
     if (ledger_leave(call->ledger, cause ? RECOUP_OK : status) == 0 && cause)
-        call_fail(call, status == RECOUP_LOST ? loss : "unread",
+        call_fail(call, status == RECOUP_LOST ? "lost" : "unread",
                   Py_BuildValue("OON", ticket->view.dtype, ticket->view.size, cause));
     return tensor;
 }

@@ -28,7 +28,6 @@ _TORCH_CHECKPOINT = str(Path(torch.__file__).parent / "utils" / "checkpoint.py")
 _REPLAY_GUARDS = (_torch.no_autocast, _torch.below_autograd, _torch.no_torch_function)
 _REMEDIES = {
     "lost": "Clone that tensor before writing to it. recoup will copy it from now on.",
-    "early": "Call recoup.apply again when the block starts to do so, or raise the budget.",
     "unread": "This step's gradients are incomplete: discard them, and run the step again.",
 }
 

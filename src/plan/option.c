@@ -154,6 +154,7 @@ static void play_forward(rc_player *player, rc_option *option) {
     const recoup_graph *graph = player->graph;
     int64_t *bytes_at = player->bytes_at;
     memset(bytes_at, 0, (graph->op_count + 1) * sizeof *bytes_at);
+    int64_t dropped_at_exit_bytes = 0;
     for (recoup_id id = 0; id < graph->value_count; id++) {
         const recoup_value *value = &graph->values[id];
         int64_t bytes = rc_own_bytes(value);
@@ -167,6 +168,9 @@ static void play_forward(rc_player *player, rc_option *option) {
             option->transfer_count++;
         } else if (player->is_saved[id]) {
             option->bytes.recomputed_bytes += bytes;
+            if (!option->rerun || value->dies_at >= graph->op_count) continue;
+            bytes_at[value->dies_at] += bytes;
+            dropped_at_exit_bytes += bytes;
         }
     }
     int64_t held_bytes = 0;
@@ -176,7 +180,7 @@ static void play_forward(rc_player *player, rc_option *option) {
         player->seconds_at[point] = graph->ops[point].seconds;
         option->forward_peak_bytes = RC_MAX(option->forward_peak_bytes, bytes_at[point]);
     }
-    bytes_at[graph->op_count] = option->exit_bytes = held_bytes;
+    bytes_at[graph->op_count] = option->exit_bytes = held_bytes - dropped_at_exit_bytes;
     player->seconds_at[graph->op_count] = 0;
 }
 

@@ -57,9 +57,10 @@ static recoup_fate choose_fate(const recoup_tape *tape, recoup_id id, use how) {
     if (how == PASSED_BY && !for_rerun) return RECOUP_RECOMPUTE;
     if (guided && rc_is_held(tape->guide.fates[id])) return tape->guide.fates[id];
     bool needed = how >= SAVED && !cell->makeable;
-    if (!guided) needed |= value->maker == RECOUP_NONE || cell->favoured;
-    if (tape->rerun && rc_rerun_makes(value)) needed = false;
+    if (!guided && !(tape->rerun && rc_rerun_makes(value)))
+        needed |= value->maker == RECOUP_NONE || cell->favoured;
     if (!needed && !for_rerun) return RECOUP_RECOMPUTE;
+    if (tape->rerun && rc_rerun_makes(value)) return RECOUP_KEEP; /* until the call ends */
     bool lean = tape->call.rule == RC_RULE_PLANNED && !tape->unseen;
     return !guided && (lean || rc_rule_offloads(tape->call.rule)) ? RECOUP_OFFLOAD : RECOUP_KEEP;
 }

@@ -188,9 +188,6 @@ static recoup_status serve_in_step(recoup_tape *tape, recoup_id ticket, bool ret
 /* The block differentiates something while it is still running. What comes back stays until the
  * tape ends. */
 static recoup_status serve_while_recording(recoup_tape *tape, recoup_id value) {
-    if (tape->rerun && !rc_cell_is_held(&tape->cells.at[value]))
-        return rc_fail(RECOUP_LOST, "the block needs it during its own forward, which earlier "
-                                    "calls did not, and it was left to a re-run of the block");
     RC_TRY(rc_tape_rewalk(tape));
     recoup_status status = rc_walk_restore(&tape->walk, value);
     for (recoup_id id = 0; id < tape->graph.value_count; id++)

@@ -121,6 +121,8 @@ bool recoup_tape_wants_operations(const recoup_tape *tape) { return tape->wants_
 
 bool recoup_tape_may_rerun(const recoup_tape *tape) { return tape->may_rerun; }
 
+bool recoup_tape_expects_rerun(const recoup_tape *tape) { return tape->rerun; }
+
 uint8_t *rc_tape_fates(const recoup_tape *tape) {
     uint8_t *fates = rc_calloc(tape->graph.value_count, 1);
     for (recoup_id id = 0; fates && id < tape->graph.value_count; id++) {
@@ -230,8 +232,15 @@ static void close_graph(recoup_tape *tape, const recoup_exit *exit) {
     }
 }
 
-/* A re-run may be chosen only now. Ranks must then start it at the same ticket, whatever each of
- * them had held until here. */
+/* Only the end of a call shows whether it can be re-run, so what it saves is held until then. That
+ * takes no more memory than the re-run will. Other ranks' re-runs cannot be called off. */
+static void call_off_impossible_rerun(recoup_tape *tape) {
+    rc_pact pact = tape->client->blocks[tape->call.measured.block].pact;
+    if (!(tape->graph.flags & RECOUP_RERUNNABLE) && pact != RC_PACT_ALWAYS_RERUN)
+        tape->rerun = false;
+}
+
+/* Ranks must start a re-run at the same ticket, whatever each of them had held until here. */
 static void drop_what_rerun_makes(recoup_tape *tape) {
     for (recoup_id id = 0; id < tape->graph.value_count; id++) {
         if (!rc_rerun_makes(&tape->graph.values[id])) continue;
@@ -247,6 +256,7 @@ static recoup_status finish(recoup_tape *tape, recoup_exit *exit) {
     rc_meter_pause(tape->ledger);
     find_shared(tape, exit);
     close_graph(tape, exit);
+    call_off_impossible_rerun(tape);
     tape->ended = true;
     tape->call.witness = exit->witness;
     if (tape->in_step && (exit->failed || status != RECOUP_OK)) rc_step_abandon(tape->ledger);

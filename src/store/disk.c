@@ -4,7 +4,7 @@
 
 #include "store/clock.h"
 
-#include <stdio.h>
+#include <string.h>
 #include <time.h>
 
 typedef struct disk_tier {
@@ -43,8 +43,9 @@ static recoup_status transfer(const disk_tier *disk, rc_disk_parcel *parcel) {
 static void run_transfer(void *argument) {
     rc_disk_parcel *parcel = argument;
     parcel->status = transfer((const disk_tier *)parcel->parcel.tier, parcel);
-    if (parcel->status != RECOUP_OK)
-        (void)snprintf(parcel->message, sizeof parcel->message, "%s", recoup_last_error());
+    if (parcel->status == RECOUP_OK) return;
+    rc_free(parcel->message);
+    parcel->message = rc_duplicate(recoup_last_error(), strlen(recoup_last_error()) + 1, 1);
 }
 
 static recoup_status disk_start(recoup_tier *tier, rc_parcel *base) {
@@ -72,7 +73,8 @@ static recoup_status disk_settle(recoup_tier *tier, rc_parcel *base, void *strea
     rc_worker_await(((disk_tier *)tier)->workers[base->direction], &parcel->job);
     if (parcel->status != RECOUP_OK) {
         disk_refresh(tier);
-        return rc_fail(parcel->status, "%s", parcel->message);
+        return rc_fail(parcel->status, "%s",
+                       parcel->message ? parcel->message : "a transfer to or from the disk failed");
     }
     rc_gauge_observe(&tier->gauges[base->direction], parcel->filed_bytes, parcel->seconds,
                      parcel->cpu_seconds);
@@ -97,6 +99,7 @@ static void disk_discard(recoup_tier *tier, rc_parcel *base) {
     rc_disk_parcel *parcel = (rc_disk_parcel *)base;
     rc_space_give(&disk->space, &parcel->extents);
     disk->porter->discard(disk->porter, parcel);
+    rc_free(parcel->message);
 }
 
 static void disk_destroy(recoup_tier *tier) {

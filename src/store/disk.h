@@ -17,7 +17,7 @@ typedef struct rc_disk_parcel {
     uint64_t checksum;
     recoup_status status;
     double seconds, cpu_seconds;
-    char message[RC_MESSAGE_BYTES];
+    char *message; /* of a failure, if there was memory for it */
 } rc_disk_parcel;
 
 /* The start of each kind's own porter. */

@@ -100,7 +100,7 @@ static void test_capacity_is_never_more_than_the_free_space(void **state) {
     assert_true(recoup_tier_describe(rig->tier).link.capacity_bytes < SIZE_MAX / 2);
 }
 
-static void test_a_value_moves_in_one_call_and_without_a_copy(void **state) {
+static void test_whole_pages_move_in_one_call_and_without_a_copy(void **state) {
     test_rig *rig = *state;
     if (is_buffered(rig)) skip();
     rc_span span = device_allocate(rig->device, 0, 3 * MIB, 64);
@@ -112,11 +112,18 @@ static void test_a_value_moves_in_one_call_and_without_a_copy(void **state) {
     rc_parcel_free(parcel);
     assert_false(is_buffered(rig));
     for (int direction = 0; direction < RC_DIRECTIONS; direction++) {
-        assert_int_equal(seen.calls[direction], 1);
+        assert_int_equal(seen.calls[direction], rig->kind == DISK_FOR_CPU ? 2 : 1);
         assert_false(seen.took_signals[direction]);
         if (rig->kind == DISK_FOR_CPU)
-            assert_ptr_equal(seen.last_data[direction], (char *)span.data - 64 + RC_PAGE_BYTES);
+            assert_ptr_equal(seen.first_data[direction], (char *)span.data - 64 + RC_PAGE_BYTES);
     }
+}
+
+static void test_no_part_of_a_value_stays_in_memory(void **state) {
+    rc_parcel *parcel = NULL;
+    assert_ok(rig_store(*state, 0, 100, 1, &parcel));
+    assert_int_equal(about_file().st_size, RC_PAGE_BYTES);
+    rc_parcel_free(parcel);
 }
 
 /* --- Fallbacks ------------------------------------------------------------------------------- */
@@ -337,7 +344,8 @@ int main(int argument_count, char **arguments) {
         disk_test(test_a_forked_child_does_not_hold_the_file),
         disk_test(test_the_file_grows_only_to_the_peak_use),
         disk_test(test_capacity_is_never_more_than_the_free_space),
-        disk_test(test_a_value_moves_in_one_call_and_without_a_copy),
+        disk_test(test_whole_pages_move_in_one_call_and_without_a_copy),
+        disk_test(test_no_part_of_a_value_stays_in_memory),
         disk_test(test_without_direct_io_the_page_cache_stays_empty),
         disk_test(test_direct_io_may_be_refused_late),
         disk_test(test_short_and_interrupted_calls_are_resumed),

@@ -34,7 +34,8 @@ static void move_between_offsets(test_rig *rig, size_t bytes, size_t from, size_
 }
 
 static void test_any_size_returns_to_any_alignment(void **state) {
-    const size_t sizes[] = {0, 1, 63, 4032, 4095, 4096, 4097, 8191, 8192, 12288, 70001};
+    const size_t sizes[] = {
+        0, 1, 63, 4032, 4095, 4096, 4097, 8191, 8192, 12288, 70001, 256 * KIB, (256 * KIB) + 4095};
     const size_t offsets[] = {0, 1, 64, 4095};
     for (size_t size = 0; size < sizeof sizes / sizeof *sizes; size++)
         for (size_t pair = 0; pair < 16; pair++)

@@ -27,8 +27,7 @@ static int meddle(rc_direction direction, int descriptor, const void *data, size
                   uint64_t offset) {
     set_disk_stuck(true);
     set_disk_stuck(false);
-    seen.calls[direction]++;
-    seen.last_data[direction] = data;
+    if (seen.calls[direction]++ == 0) seen.first_data[direction] = data;
     seen.took_signals[direction] |= takes_signals();
 
     if (faults.interrupts && seen.calls[direction] % 2) return EINTR;

@@ -19,7 +19,7 @@ typedef struct disk_faults {
 typedef struct disk_record {
     int descriptor; /* of the latest file */
     size_t calls[RC_DIRECTIONS];
-    const void *last_data[RC_DIRECTIONS];
+    const void *first_data[RC_DIRECTIONS];
     bool took_signals[RC_DIRECTIONS];
 } disk_record;
 

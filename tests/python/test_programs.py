@@ -2,11 +2,12 @@
 
 import pytest
 
+import recoup
 from support.programs import Outcome, fault_in, generate, is_refused, trial
 
 GROUPS, GROUP_SIZE = 8, 20
 #: Seeds that once found a fault.
-FORMER_FAULTS = [1, 19, 30, 159]
+FORMER_FAULTS = [1, 19, 30, 159, 1288, 5746, 6792, 11231, 12168]
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
@@ -26,15 +27,16 @@ def test_programs_that_once_failed_match_plain_training(seed, tmp_path):
     assert fault_in(*trial(generate(seed), tmp_path)) is None
 
 
-def test_block_that_is_run_again_cannot_start_to_differentiate_in_a_later_step(tmp_path):
-    plain, managed = trial(generate(1288), tmp_path)
+@pytest.mark.parametrize("seed", [5902, 12681])
+def test_unseen_write_to_what_an_earlier_block_saved_and_replays_from_is_refused(seed, tmp_path):
+    plain, managed = trial(generate(seed), tmp_path)
+    assert plain.error is None
     assert is_refused(managed)
-    assert "Call recoup.apply again" in str(managed.error)
-    assert managed.steps == plain.steps[: len(managed.steps)]
 
 
 def test_the_comparison_notices_each_kind_of_fault():
     plain, refusing = Outcome([{"loss": b"1"}]), Outcome([], RuntimeError())
     assert "silently wrong" in fault_in(plain, Outcome([{"loss": b"2"}]))
     assert "raised" in fault_in(plain, refusing)
+    assert "raised" in fault_in(plain, Outcome([], recoup.RecoupError("it was changed in place")))
     assert "although plain training raised" in fault_in(refusing, plain)

@@ -91,6 +91,36 @@ def test_block_is_not_run_again_where_there_is_room(room, tmp_path):
     assert model.calls == DEPTH
 
 
+def differentiates(block, x):
+    leaf = x.detach().requires_grad_()
+    return x + torch.autograd.grad(leaf.sin().exp().sum(), leaf)[0]
+
+
+def writes_large_table(block, x):
+    block.table.add_(1)
+    return x * block.table[0]
+
+
+@pytest.mark.parametrize("deed", [differentiates, writes_large_table])
+@pytest.mark.parametrize("from_call", [DEPTH // 2, 2 * DEPTH], ids=["later_block", "later_step"])
+def test_block_that_turns_out_not_to_be_repeatable_keeps_what_it_saved(deed, from_call):
+    def build():
+        def first(block, x):
+            number = block.visits * DEPTH + list(model.blocks).index(block)
+            block.visits += 1
+            return deed(block, x) if number >= from_call else x
+
+        model = Model(first)
+        for block in model.blocks:
+            block.visits, block.table = 0, torch.zeros(2**18 + 1)
+        return model
+
+    model = build()
+    handle = recoup.apply(model, budget="min")
+    assert differences(record_of(model), record_of(build())) == []
+    assert handle.stats().blocks[-1].kept_bytes > 4 * sample().nbytes
+
+
 def counts(block, x):
     block.count += 1
     return x * block.count

@@ -27,7 +27,7 @@ with tempfile.TemporaryDirectory() as folder:
             print(f"seed {seed}: {fault}", flush=True)
 print(
     f"{options.count} programs from seed {options.first}: {finished} ran to the end in plain "
-    f"training, {dropped} had values dropped, {refused} met a documented limit, "
+    f"training, {dropped} had values dropped, {refused} were refused for an unseen write to a saved tensor, "
     f"{faults} faults"
 )
 sys.exit(faults > 0)

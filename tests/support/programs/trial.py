@@ -67,18 +67,37 @@ class Outcome:
     steps: list[dict] = field(default_factory=list)
     error: Exception | None = None
     stats: list = field(default_factory=list)
+    #: Whether, in the step that raised, plain training reads a saved tensor that has changed.
+    is_unsound: bool = False
 
 
 def trial(program, folder):
     """Returns the outcomes of plain training and of recoup."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _train(program, None), _train(program, folder)
+        plain, managed = _train(program, None), _train(program, folder)
+        if isinstance(managed.error, recoup.RecoupError):
+            managed.is_unsound = len(managed.steps) in _steps_with_changed_saves(program)
+        return plain, managed
 
 
-def _train(program, folder):
+def _steps_with_changed_saves(program):
+    """Autograd refuses such a step, unless the write went through `.data` or a pointer."""
+    outcome, steps = Outcome(), set()
+
+    def unpack(packed):
+        if not torch.equal(*packed):
+            steps.add(len(outcome.steps))
+        return packed[0]
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (t.detach(), t.data.clone()), unpack):
+        _train(program, None, outcome)
+    return steps
+
+
+def _train(program, folder, outcome=None):
     torch.default_generator.manual_seed(program.seed)
-    net, outcome, handle = Net(program), Outcome(), None
+    net, outcome, handle = Net(program), outcome or Outcome(), None
     for block in net.blocks:
         block.weight.requires_grad_(not program.frozen)
     if folder is not None:
@@ -150,12 +169,8 @@ def _step(program, net, step, inputs):
 
 
 def is_refused(managed):
-    """The one limit, listed in docs/exactness.md, that these programs can run into."""
-    return (
-        isinstance(managed.error, recoup.RecoupError)
-        and len(managed.steps) > 0
-        and "during its own forward, which earlier calls did not" in str(managed.error)
-    )
+    """recoup may raise only where plain training's own gradient is wrong."""
+    return managed.is_unsound and "was changed in place" in str(managed.error)
 
 
 def fault_in(plain, managed):

@@ -250,6 +250,17 @@ static PyObject *add_inputs(PyObject *object, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* For code that may write to the memory at any later time. A re-run would repeat that write, so it
+ * needs an argument as it was, like any other reader. */
+static int expose_for_good(Call *self, const operand *found) {
+    storage_info *storage = &self->storages.at[found->storage];
+    bool is_news = storage->is_argument && !storage->is_exposed;
+    storage->is_exposed = true;
+    if (!is_news) return 0;
+    self->values.at[storage->value].is_read = true;
+    return self->may_rerun ? take_nothing(METHOD(self, before_write, found->tensor, Py_True)) : 0;
+}
+
 static PyObject *expose(PyObject *object, PyObject *tensor) {
     Call *self = (Call *)object;
     if (!self->is_recording || !self->wants_operations || self->aside || self->in_handler)
@@ -259,7 +270,7 @@ static PyObject *expose(PyObject *object, PyObject *tensor) {
     if (status > 0) {
         /* An autograd.Function is done with the memory when it returns; other code may not be. */
         status = take_truth(PyObject_CallNoArgs(TORCH(outside_function)));
-        if (status > 0 && !found.weight) self->storages.at[found.storage].is_exposed = true;
+        if (status > 0 && !found.weight) status = expose_for_good(self, &found);
         if (status >= 0) status = operand_expose(self, &found);
         operand_clear(&found);
     }

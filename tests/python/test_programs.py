@@ -34,6 +34,11 @@ def test_unseen_write_to_what_an_earlier_block_saved_and_replays_from_is_refused
     assert is_refused(managed)
 
 
+def test_block_that_is_run_again_gets_what_it_saved_although_a_later_one_overwrote_it(tmp_path):
+    plain, managed = trial(generate(14859), tmp_path)
+    assert managed.steps[0] == managed.corrected[0] != plain.steps[0]
+
+
 def test_the_comparison_notices_each_kind_of_fault():
     plain, refusing = Outcome([{"loss": b"1"}]), Outcome([], RuntimeError())
     assert "silently wrong" in fault_in(plain, Outcome([{"loss": b"2"}]))

@@ -126,6 +126,11 @@ def counts(block, x):
     return x * block.count
 
 
+def halves_through_numpy(block, x):
+    x.detach().numpy()[:] *= 0.5
+    return x
+
+
 SURROUNDINGS = {
     "dropout": (lambda b, x: F.dropout(x, 0.3), contextlib.nullcontext),
     "python_random": (lambda b, x: x + x.sin() * random.random(), contextlib.nullcontext),
@@ -133,6 +138,7 @@ SURROUNDINGS = {
     "batch_norm": (lambda b, x: b.batch_norm(x), contextlib.nullcontext),
     "counter": (counts, contextlib.nullcontext),
     "input_written": (lambda b, x: x.mul_(0.9), contextlib.nullcontext),
+    "input_written_unseen": (halves_through_numpy, contextlib.nullcontext),
     "context_variable": (lambda b, x: (x * GAIN.get()).sin(), lambda: variable_gain(0.5)),
     "attention_backend": (lambda b, x: attend(x, x), lambda: sdpa_kernel(SDPBackend.MATH)),
 }

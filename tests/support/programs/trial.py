@@ -67,8 +67,9 @@ class Outcome:
     steps: list[dict] = field(default_factory=list)
     error: Exception | None = None
     stats: list = field(default_factory=list)
-    #: Whether, in the step that raised, plain training reads a saved tensor that has changed.
-    is_unsound: bool = False
+    #: For each step in which plain training read a saved tensor that had changed, and so went
+    #: wrong, what it should have given. Looked for only if the two outcomes differ.
+    corrected: dict[int, dict | None] = field(default_factory=dict)
 
 
 def trial(program, folder):
@@ -76,23 +77,25 @@ def trial(program, folder):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         plain, managed = _train(program, None), _train(program, folder)
-        if isinstance(managed.error, recoup.RecoupError):
-            managed.is_unsound = len(managed.steps) in _steps_with_changed_saves(program)
+        if fault_in(plain, managed):
+            managed.corrected = _correct_changed_saves(program)
         return plain, managed
 
 
-def _steps_with_changed_saves(program):
+def _correct_changed_saves(program):
     """Autograd refuses such a step, unless the write went through `.data` or a pointer."""
     outcome, steps = Outcome(), set()
 
     def unpack(packed):
-        if not torch.equal(*packed):
-            steps.add(len(outcome.steps))
-        return packed[0]
+        now, as_saved = packed
+        if now.isclose(as_saved, 0, 0, equal_nan=True).all():
+            return now
+        steps.add(len(outcome.steps))
+        return as_saved
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: (t.detach(), t.data.clone()), unpack):
         _train(program, None, outcome)
-    return steps
+    return {step: dict(enumerate(outcome.steps)).get(step) for step in steps}
 
 
 def _train(program, folder, outcome=None):
@@ -170,12 +173,14 @@ def _step(program, net, step, inputs):
 
 def is_refused(managed):
     """recoup may raise only where plain training's own gradient is wrong."""
-    return managed.is_unsound and "was changed in place" in str(managed.error)
+    return len(managed.steps) in managed.corrected and "was changed in place" in str(managed.error)
 
 
 def fault_in(plain, managed):
     """What recoup did that plain training did not, or None."""
     for step, (expected, actual) in enumerate(zip(plain.steps, managed.steps, strict=False)):
+        if actual == managed.corrected.get(step):
+            continue
         if differing := [key for key in expected | actual if expected.get(key) != actual.get(key)]:
             return f"step {step} is silently wrong in {differing}"
     if len(managed.steps) > len(plain.steps):

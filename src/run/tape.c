@@ -23,17 +23,32 @@ void rc_guide_clear(rc_guide *guide) {
     *guide = (rc_guide){0};
 }
 
+/* Once forward is over, a step reads no more of a retired tape than what was measured. */
+static void free_records(recoup_tape *tape) {
+    recoup_graph *graph = &tape->graph;
+    void *lists[] = {tape->signatures.at, tape->cells.at, tape->tickets.at, tape->living.at,
+                     graph->values,       graph->edges,   graph->saves};
+    for (size_t i = 0; i < sizeof lists / sizeof *lists; i++) rc_free(lists[i]);
+    tape->signatures.at = NULL;
+    tape->cells.at = NULL;
+    tape->tickets.at = NULL;
+    tape->living.at = NULL;
+    *graph = (recoup_graph){.ops = graph->ops,
+                            .op_count = graph->op_count,
+                            .events = graph->events,
+                            .event_count = graph->event_count,
+                            .flags = graph->flags};
+    if (!tape->measured) rc_graph_clear(graph);
+}
+
 void rc_tape_release(recoup_tape *tape) {
     if (--tape->references) return;
     recoup_client *client = tape->client;
     rc_program_release(tape->call.program);
     rc_guide_clear(&tape->guide);
     rc_guide_clear(&tape->lean);
+    free_records(tape);
     rc_graph_clear(&tape->graph);
-    rc_free(tape->signatures.at);
-    rc_free(tape->cells.at);
-    rc_free(tape->tickets.at);
-    rc_free(tape->living.at);
     rc_free(tape->op_marks.at);
     rc_free(tape->event_marks.at);
     rc_free(tape);
@@ -52,6 +67,7 @@ void rc_tape_retire_if_done(recoup_tape *tape) {
     rc_walk_clear(&tape->walk);
     if (tape->ledger->revisited == tape) tape->ledger->revisited = NULL;
     rc_meter_free_records(tape);
+    if (tape->ledger->step.in_backward) free_records(tape);
     tape->retired = true;
     tape->watching = false;
     if (tape->ledger->host.forget) tape->ledger->host.forget(tape->host_call);
@@ -260,7 +276,9 @@ static recoup_status finish(recoup_tape *tape, recoup_exit *exit) {
     tape->ended = true;
     tape->call.witness = exit->witness;
     if (tape->in_step && (exit->failed || status != RECOUP_OK)) rc_step_abandon(tape->ledger);
-    if (tape->in_step) status = rc_forecast_exit(tape);
+    rc_step_state *step = &tape->ledger->step;
+    if (tape->in_step && step->in_backward) step->spoiled = true; /* too late for a plan */
+    if (tape->in_step && !step->in_backward) status = rc_forecast_exit(tape);
     if (tape->rerun) drop_what_rerun_makes(tape);
     recoup_status walked = rc_tape_rewalk(tape);
     RC_TRY(status);

@@ -379,9 +379,11 @@ typedef struct recoup_start {
     int64_t reserve_bytes; /* room to leave for something that is not there yet */
     double margin;         /* the share of the rest that plans leave unused */
     bool accumulating;     /* the model's gradients exist already */
-    int64_t
-        input_bytes; /* of the model's inputs, to tell whether a step is smaller than the last */
-    uint64_t reserved[4];
+    int64_t input_bytes;   /* the model's, to tell whether a step is smaller than the last */
+    /* What the caller may have made just before the step. RECOUP_BUDGET_EXTRA leaves room for it,
+     * but only up to 4% of the budget, as it is no part of the step. */
+    int64_t callers_bytes;
+    uint64_t reserved[3];
 } recoup_start;
 
 /* Begins a step, or joins the one that another client began. Returns RECOUP_OVER_BUDGET, with

@@ -165,10 +165,11 @@ static PyObject *begin_step(PyObject *object, PyObject *args) {
     long long free_bytes = 0;
     long long reserve = 0;
     long long inputs = 0;
+    long long callers = 0;
     double margin = 0;
     int accumulating = 0;
-    if (!PyArg_ParseTuple(args, "LLLdpL", &held, &free_bytes, &reserve, &margin, &accumulating,
-                          &inputs) ||
+    if (!PyArg_ParseTuple(args, "LLLdpLL", &held, &free_bytes, &reserve, &margin, &accumulating,
+                          &inputs, &callers) ||
         client_enter(self) < 0)
         return NULL;
     recoup_start start = {.held_bytes = held,
@@ -176,7 +177,8 @@ static PyObject *begin_step(PyObject *object, PyObject *args) {
                           .reserve_bytes = reserve,
                           .margin = margin,
                           .accumulating = accumulating,
-                          .input_bytes = inputs};
+                          .input_bytes = inputs,
+                          .callers_bytes = callers};
     recoup_status status = recoup_step_begin(self->client, &start);
     if (ledger_leave(self->ledger, status == RECOUP_OVER_BUDGET ? RECOUP_OK : status) < 0)
         return NULL;

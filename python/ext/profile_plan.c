@@ -151,9 +151,13 @@ static int parse_start(PyObject *numbers, void *result) {
     long long free_bytes = 0;
     long long reserve = 0;
     double margin = 0;
-    if (!PyArg_Parse(numbers, "(LLLd)", &held, &free_bytes, &reserve, &margin)) return 0;
-    *(recoup_start *)result = (recoup_start){
-        .held_bytes = held, .free_bytes = free_bytes, .reserve_bytes = reserve, .margin = margin};
+    long long callers = 0;
+    if (!PyArg_Parse(numbers, "(LLLdL)", &held, &free_bytes, &reserve, &margin, &callers)) return 0;
+    *(recoup_start *)result = (recoup_start){.held_bytes = held,
+                                             .free_bytes = free_bytes,
+                                             .reserve_bytes = reserve,
+                                             .margin = margin,
+                                             .callers_bytes = callers};
     return 1;
 }
 

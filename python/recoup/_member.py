@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
 import weakref
 from typing import NamedTuple
@@ -16,7 +15,6 @@ from .settings import Budget, Settings, format_bytes, round_up_as_shown
 POLICY_KINDS = ("auto", "none", "full", "ops", "block_skip", "fraction", "offload", "full_offload")
 BUDGET_KINDS = {"min": 0, "extra": 1, "total": 2, "share": 2, "auto": 3}
 _TIER_FAILED = 2
-CALLERS_SHARE = 0.04
 _MOST_BYTES = 2**62
 
 
@@ -28,6 +26,11 @@ class Needs(NamedTuple):
     accumulating: bool
     #: Weights that FSDP gathered just before the step began.
     gathered_bytes: int = 0
+
+    @property
+    def callers_bytes(self) -> int:
+        """The caller has made the inputs, and probably a target, just before the step."""
+        return 3 * self.input_bytes
 
 
 class Member:
@@ -65,27 +68,7 @@ class Member:
         """The reserve and the margin, for a budget of all that is held or of what a step adds."""
         if counts_all:
             return self.needs.optimizer_bytes, self.device.total_margin
-        return self._callers_bytes + self.needs.gathered_bytes, self.device.extra_margin
-
-    @property
-    def _callers_bytes(self) -> int:
-        """The caller has made the inputs, and probably a target, just before the step."""
-        return 3 * self.needs.input_bytes
-
-    def _waived_bytes(self) -> int:
-        """Those are no part of the step, so they get only a small share of the budget."""
-        if self._budget.kind != "extra":
-            return 0
-        return max(self._callers_bytes - int(CALLERS_SHARE * self._budget.bytes), 0)
-
-    def _least_budget(self, floor_bytes: int) -> int:
-        """A larger budget waives less than the one that the floor was found under."""
-        if self._budget.kind != "extra":
-            return floor_bytes
-        whole_bytes = floor_bytes + self._waived_bytes()
-        return min(
-            whole_bytes, math.ceil((whole_bytes - self._callers_bytes) / (1 - CALLERS_SHARE))
-        )
+        return self.needs.gathered_bytes, self.device.extra_margin
 
     @property
     def may_refuse_next_step(self) -> bool:
@@ -121,10 +104,11 @@ class Member:
         return self.client.begin_step(
             room.held_bytes,
             room.free_bytes,
-            reserve_bytes - self._waived_bytes(),
+            reserve_bytes,
             margin,
             self.needs.accumulating,
             self.needs.input_bytes,
+            self.needs.callers_bytes,
         )
 
     def _native_budget(self) -> tuple[int, int]:
@@ -150,7 +134,6 @@ class Member:
 
     def _describe_shortfall(self) -> tuple[str, int]:
         budget, floor, held, offloaded_floor, block, in_backward = self.client.shortfall()
-        floor, offloaded_floor = self._least_budget(floor), self._least_budget(offloaded_floor)
         plus = "+" if self._budget.kind == "extra" else ""
         asked = f"a budget of {plus}{format_bytes(budget)}"
         if self._budget.kind == "auto":

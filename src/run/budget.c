@@ -7,6 +7,8 @@
 /* Another run measures slightly other levels, and a floor should work there too. */
 #define FLOOR_SLACK 1.01
 
+#define MOST_CALLERS_SHARE 0.04
+
 recoup_status rc_budget_check(recoup_budget budget) {
     if ((unsigned)budget.kind > RECOUP_BUDGET_AUTO)
         return rc_fail(RECOUP_INVALID, "there is no kind of budget %d", (int)budget.kind);
@@ -23,17 +25,26 @@ static int64_t counted_start_bytes(recoup_budget budget, const recoup_start *sta
     return budget.kind == RECOUP_BUDGET_EXTRA ? 0 : start->held_bytes;
 }
 
+static int64_t callers_room_bytes(recoup_budget budget, const recoup_start *start) {
+    if (budget.kind != RECOUP_BUDGET_EXTRA) return 0;
+    double most_bytes = MOST_CALLERS_SHARE * (double)budget_bytes(budget, start);
+    return RC_MIN(start->callers_bytes, (int64_t)most_bytes);
+}
+
 int64_t rc_budget_limit_bytes(recoup_budget budget, const recoup_start *start) {
     if (budget.kind == RECOUP_BUDGET_MIN) return 0;
-    int64_t room_bytes =
-        budget_bytes(budget, start) - counted_start_bytes(budget, start) - start->reserve_bytes;
+    int64_t room_bytes = budget_bytes(budget, start) - counted_start_bytes(budget, start) -
+                         start->reserve_bytes - callers_room_bytes(budget, start);
     return RC_MAX((int64_t)((double)room_bytes * (1 - start->margin)), 1);
 }
 
 static int64_t in_budget_terms(recoup_budget budget, const recoup_start *start,
                                int64_t peak_bytes) {
-    return counted_start_bytes(budget, start) + start->reserve_bytes +
-           (int64_t)((double)peak_bytes * FLOOR_SLACK / (1 - start->margin)) + 2;
+    int64_t bytes = counted_start_bytes(budget, start) + start->reserve_bytes +
+                    (int64_t)((double)peak_bytes * FLOOR_SLACK / (1 - start->margin)) + 2;
+    if (budget.kind != RECOUP_BUDGET_EXTRA) return bytes;
+    return RC_MIN(bytes + start->callers_bytes,
+                  (int64_t)((double)bytes / (1 - MOST_CALLERS_SHARE)) + 1);
 }
 
 static void note_shortfall(recoup_client *client, const recoup_start *start, int64_t peak_bytes,

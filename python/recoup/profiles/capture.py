@@ -78,6 +78,7 @@ def _memory_of(member: Member, model: nn.Module) -> Memory:
         free_bytes,
         *member.allowances(True),
         *member.allowances(False),
+        member.needs.callers_bytes,
     )
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from .. import _engine
-from .._member import BUDGET_KINDS, CALLERS_SHARE, POLICY_KINDS
+from .._member import BUDGET_KINDS, POLICY_KINDS
 from ..settings import Budget
 
 Table = dict[str, list[Any]]
@@ -56,21 +55,16 @@ class Memory:
     total_margin: float
     extra_reserve_bytes: int
     extra_margin: float
+    callers_bytes: int
 
     def limit_bytes(self, budget: Budget) -> int:
         """Above the step's start; 0 stands for the floor."""
-        reserve_bytes = min(self.extra_reserve_bytes, int(CALLERS_SHARE * budget.bytes))
-        as_in_training = dataclasses.replace(self, extra_reserve_bytes=reserve_bytes)
-        return _engine.limit_bytes(*as_in_training._native(budget))
+        return _engine.limit_bytes(*self._native(budget))
 
     def least_budget(self, like: Budget, step_bytes: int) -> Budget:
         """The least budget that lets a step add `step_bytes`, in the terms of `like`."""
         budget = Budget("extra" if like.kind in ("extra", "min") else "total")
         least_bytes = _engine.floor_bytes(*self._native(budget), step_bytes)
-        if budget.kind == "extra":  # A small one leaves less than the whole reserve.
-            least_bytes = bisect.bisect_left(
-                range(least_bytes), step_bytes, key=lambda n: self.limit_bytes(Budget("extra", n))
-            )
         return dataclasses.replace(budget, bytes=least_bytes)
 
     def stated(self, budget: Budget) -> Budget:
@@ -81,13 +75,13 @@ class Memory:
             return Budget("total", int(budget.share * self.device_bytes))
         return budget
 
-    def _native(self, budget: Budget) -> tuple[tuple[int, int], tuple[int, int, int, float]]:
+    def _native(self, budget: Budget) -> tuple[tuple[int, int], tuple[int, int, int, float, int]]:
         budget = self.stated(budget)
         allowances = (self.extra_reserve_bytes, self.extra_margin)
         if budget.kind == "total":
             allowances = (self.total_reserve_bytes, self.total_margin)
         native = (BUDGET_KINDS[budget.kind], min(budget.bytes, MOST_BYTES))
-        return native, (self.held_bytes, self.free_bytes, *allowances)
+        return native, (self.held_bytes, self.free_bytes, *allowances, self.callers_bytes)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ python bench/planner.py speed     60 and 600 blocks of over 300 operations each
 import argparse
 import dataclasses
 import functools
+import itertools
 import statistics
 import tempfile
 from pathlib import Path
@@ -79,9 +80,10 @@ def deepened(profile: Profile, blocks: int) -> Profile:
     return dataclasses.replace(profile, calls=calls)
 
 
-def planning_seconds(profile: Profile, blocks: int, links: tuple[Link, ...]) -> float:
-    """At a sixth of plain training's peak."""
-    limit_bytes = deepened(profile, blocks).plan(Policy("none")).peak_bytes // 6
+def planning_seconds(profile: Profile, blocks: int, links: tuple[Link, ...], tight: bool) -> float:
+    """At the peak of recomputing every block, or at a sixth of plain training's."""
+    peak_bytes = deepened(profile, blocks).plan(Policy("full" if tight else "none")).peak_bytes
+    limit_bytes = peak_bytes if tight else peak_bytes // 6
     return statistics.median(
         deepened(profile, blocks).plan(Policy(), limit_bytes, links).plan_seconds for _ in range(9)
     )
@@ -91,8 +93,9 @@ def speed(folder: str) -> None:
     workload = Workload("", build_triples, functools.partial(reference.loss, frames=4))
     profile = profile_of(workload, folder, blocks=Triple)
     print(f"Blocks of {len(profile.graphs[-1]['ops']['kind'])} operations:")
-    for label, links in (("no offload", ()), ("disk", profile.links)):
-        few, many = (planning_seconds(profile, blocks, links) for blocks in (60, 600))
+    for tight, links in itertools.product((False, True), ((), profile.links)):
+        few, many = (planning_seconds(profile, blocks, links, tight) for blocks in (60, 600))
+        label = ("tight" if tight else "roomy") + (", disk" if links else "")
         print(
             f"{label:12}60 blocks in {1e3 * few:.0f} ms (target 50), 600 in {1e3 * many:.0f} ms: "
             f"{many / few:.1f} times that (target 15)"

@@ -111,6 +111,7 @@ static bool trim_once(trimmer *t, double most_seconds) {
         if (merit <= best_merit) continue;
         best_merit = merit;
         memcpy(t->best.fates, t->trial.fates, values);
+        t->best.backward_peak_bytes = t->trial.backward_peak_bytes;
     }
     if (best_merit > 0) memcpy(t->current.fates, t->best.fates, values);
     return best_merit > 0;
@@ -119,6 +120,7 @@ static bool trim_once(trimmer *t, double most_seconds) {
 /* Appends `current` as an option, and notes what waits at its peak. */
 static recoup_status add_current(trimmer *t, rc_options *options) {
     t->player->idle_at_peak = t->resident;
+    t->player->least_peak_bytes = t->best.backward_peak_bytes;
     recoup_status status = rc_options_add(options, t->player, t->current.fates, false);
     t->player->idle_at_peak = NULL;
     RC_TRY(status);
@@ -151,7 +153,9 @@ static recoup_status trim_rounds(trimmer *t, rc_options *options) {
 
 recoup_status rc_frontier_trim(rc_player *player, const uint8_t *fates, rc_options *options) {
     size_t values = player->graph->value_count;
-    trimmer t = {.player = player, .current.fates = rc_duplicate(fates, values, 1)};
+    trimmer t = {.player = player,
+                 .current.fates = rc_duplicate(fates, values, 1),
+                 .best.backward_peak_bytes = RC_NO_BYTES};
     bool allocated = t.current.fates && RC_NEW(t.trial.fates, values) &&
                      RC_NEW(t.best.fates, values) && RC_NEW(t.idle, values) &&
                      RC_NEW(t.resident, values) && RC_NEW(t.stack, values) &&
@@ -215,16 +219,17 @@ static bool is_far_from(const rc_hold *hold, const rc_hold *last, const rc_holds
            (last->seconds - hold->seconds) * parts > holds->at[0].seconds;
 }
 
-static recoup_status add_families(rc_player *player, const rc_holds *holds, bool with_offload,
+static recoup_status add_families(rc_player *player, const rc_holds *holds, unsigned families,
                                   uint8_t *fates, rc_options *options) {
     size_t values = player->graph->value_count;
+    bool with_offload = families & RC_OFFLOADING;
     const rc_hold *last = NULL;
     int lean_sets = player->graph->op_count < RC_LARGE_BLOCK_OPS ? LEAN_SETS : LEAN_SETS / 2;
     for (size_t i = 0; i < holds->count; i++) {
         const rc_hold *hold = &holds->at[i];
         bool chosen = is_far_from(hold, last, holds, OFFLOADED_SETS);
         bool lean = chosen && lean_sets-- > 0;
-        if (lean)
+        if (lean && (families & RC_TRIMMED))
             RC_TRY(rc_frontier_trim(player, hold->fates, options));
         else
             RC_TRY(rc_options_add(options, player, hold->fates, false));
@@ -255,14 +260,14 @@ static int by_kept_bytes(const void *left, const void *right) {
     return (a->replay_seconds > b->replay_seconds) - (a->replay_seconds < b->replay_seconds);
 }
 
-recoup_status rc_frontier_find(const recoup_graph *graph, bool with_offload, rc_options *options) {
+recoup_status rc_frontier_find(const recoup_graph *graph, unsigned families, rc_options *options) {
     rc_player player;
     RC_TRY(rc_player_init(&player, graph));
     rc_holds holds = {0};
     uint8_t *fates = rc_calloc(graph->value_count, 1);
     recoup_status status = fates ? rc_holds_find(&player, &holds) : rc_no_memory();
-    if (status == RECOUP_OK) status = add_families(&player, &holds, with_offload, fates, options);
-    if (status == RECOUP_OK) status = rc_polish(&player, with_offload, options);
+    if (status == RECOUP_OK) status = add_families(&player, &holds, families, fates, options);
+    if (status == RECOUP_OK) status = rc_polish(&player, families & RC_OFFLOADING, options);
     if (status == RECOUP_OK)
         qsort(options->at, options->count, sizeof *options->at, by_kept_bytes);
     else

@@ -4,8 +4,11 @@
 
 #include "plan/option.h"
 
-/* Sorted by bytes kept. Options that offload are left out unless `with_offload` is set. */
-recoup_status rc_frontier_find(const recoup_graph *graph, bool with_offload, rc_options *options);
+/* Families of options that are found only on request. */
+enum rc_family { RC_OFFLOADING = 1, RC_TRIMMED = 2 };
+
+/* Sorted by bytes kept. */
+recoup_status rc_frontier_find(const recoup_graph *graph, unsigned families, rc_options *options);
 
 /* Appends what is still open to a call that has run with `fates`: those fates, and the same with
  * more and more values recomputed for each use, each with a lower peak than the one before. */

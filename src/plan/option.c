@@ -11,7 +11,7 @@ static void note_peak(rc_player *player, int64_t bytes) {
     if (bytes <= player->option->backward_peak_bytes) return;
     player->option->backward_peak_bytes = bytes;
     player->peak_at = player->point;
-    if (!player->idle_at_peak) return;
+    if (!player->idle_at_peak || bytes < player->least_peak_bytes) return;
     for (recoup_id id = 0; id < player->graph->value_count; id++) {
         const rc_slot *slot = &player->walk.slots[id];
         player->idle_at_peak[id] = slot->resident && !slot->kept && !slot->stored && !slot->pins;

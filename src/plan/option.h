@@ -38,6 +38,7 @@ typedef struct rc_player {
     int32_t *loaded_at; /* for each value: the point that needs it back, or RECOUP_NONE */
     int32_t peak_at;    /* in backward */
     bool *idle_at_peak; /* for each value: recomputed, and only waiting for later. May be NULL. */
+    int64_t least_peak_bytes; /* if known, it saves filling that in at lower points */
     /* A play stops once it is over either of these, with the option's costs incomplete. */
     int64_t hopeless_peak_bytes;
     double hopeless_seconds;

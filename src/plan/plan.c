@@ -5,8 +5,9 @@
 #include "base/error.h"
 #include "graph/graph.h"
 #include "plan/choose.h"
+#include "plan/frontier.h"
 
-enum { COARSE_BUCKETS = 32, FINE_BUCKETS = 512, FINE_STATES = 16384, SHRINK_ROUNDS = 12 };
+enum { COARSE_BUCKETS = 32, FINE_BUCKETS = 512, FINE_STATES = 8192, SHRINK_ROUNDS = 12 };
 
 /* A simulation of more points than this is slow, so fewer terms are tried. */
 enum { LARGE_STEP_POINTS = 30000 };
@@ -19,7 +20,7 @@ typedef struct planner {
     const recoup_request *request;
     rc_options *fixed; /* for each call that has a fixed rule */
     const rc_option **chosen;
-    bool has_choice, can_offload;
+    bool has_choice, can_offload, trims;
     int64_t largest_bytes; /* of the values that backward needs */
     int64_t point_count;
     rc_plan *best;
@@ -43,13 +44,54 @@ static recoup_status find_fixed_menu(planner *p, size_t index) {
     return status;
 }
 
+/* About what a block needs if it is recomputed at once, and what it leaves held until then. */
+typedef struct demand {
+    int64_t peak_bytes, opaque_bytes;
+} demand;
+
+static demand demand_of(const recoup_graph *graph) {
+    demand sum = {0};
+    for (recoup_id id = 0; id < graph->op_count; id++)
+        sum.peak_bytes = RC_MAX(sum.peak_bytes, graph->ops[id].peak_bytes);
+    for (int32_t i = 0; i < graph->event_count; i++)
+        sum.peak_bytes = RC_MAX(sum.peak_bytes, graph->events[i].peak_bytes);
+    for (recoup_id save = 0; save < graph->save_count; save++)
+        sum.peak_bytes += rc_own_bytes(&graph->values[graph->saves[save].value]);
+    for (recoup_id id = 0; id < graph->value_count; id++)
+        if (graph->values[id].maker == RECOUP_NONE)
+            sum.opaque_bytes += rc_own_bytes(&graph->values[id]);
+    return sum;
+}
+
+/* Trimmed options take the longest to find, and lower the peak by a part of one block. That is
+ * worth nothing where the limit is more than twice what recomputing every block would need. */
+static bool has_ample_room(const planner *p) {
+    const recoup_profile *profile = p->problem.profile;
+    double held_bytes = 0;
+    demand own = {0};
+    for (size_t i = 0; i < profile->calls.count; i++) {
+        const rc_call *call = &profile->calls.at[i];
+        if (call->settled || call->rule != RC_RULE_PLANNED) return false;
+        if (i == 0 || call->program != call[-1].program) own = demand_of(&call->program->graph);
+        const recoup_call *at = &call->measured;
+        int64_t level_bytes = RC_MAX(RC_MAX(at->forward_level_bytes, at->backward_level_bytes),
+                                     RC_MAX(at->after_forward_bytes, at->after_backward_bytes));
+        held_bytes += (double)rc_scaled(call, own.opaque_bytes);
+        double need_bytes = held_bytes + (double)(level_bytes + rc_scaled(call, own.peak_bytes));
+        if (2 * need_bytes > (double)p->request->limit_bytes) return false;
+    }
+    return p->request->limit_bytes > 0;
+}
+
 static recoup_status find_menus(planner *p) {
     const recoup_profile *profile = p->problem.profile;
+    p->point_count = 0;
     for (size_t i = 0; i < profile->calls.count; i++) {
         const rc_call *call = &profile->calls.at[i];
         p->can_offload |= call->tiers != 0 && p->problem.capacity_bytes > 0;
         p->has_choice |= call->rule == RC_RULE_PLANNED;
     }
+    unsigned families = (p->can_offload ? RC_OFFLOADING : 0) | (p->trims ? RC_TRIMMED : 0);
     for (size_t i = 0; i < profile->calls.count; i++) {
         const rc_call *call = &profile->calls.at[i];
         const recoup_graph *graph = &call->program->graph;
@@ -59,7 +101,7 @@ static recoup_status find_menus(planner *p) {
         else if (call->rule != RC_RULE_PLANNED)
             RC_TRY(find_fixed_menu(p, i));
         else
-            RC_TRY(rc_program_options(call->program, p->can_offload, &p->problem.menus[i]));
+            RC_TRY(rc_program_options(call->program, families, &p->problem.menus[i]));
         for (recoup_id save = 0; save < graph->save_count; save++) {
             int64_t bytes = rc_own_bytes(&graph->values[graph->saves[save].value]);
             p->largest_bytes = RC_MAX(p->largest_bytes, rc_scaled(call, bytes));
@@ -266,7 +308,14 @@ static recoup_status plan_step(const recoup_profile *profile, const recoup_reque
     planner p = {.problem.profile = profile, .request = request};
     bool allocated =
         RC_NEW(p.problem.menus, calls) && RC_NEW(p.fixed, calls) && RC_NEW(p.chosen, calls);
+    p.trims = !has_ample_room(&p);
     recoup_status status = allocated ? make_plan(&p) : rc_no_memory();
+    if (status == RECOUP_OK && !p.trims && p.best->shown.peak_bytes > request->limit_bytes) {
+        rc_plan_free(p.best);
+        p.best = NULL;
+        p.trims = true;
+        status = make_plan(&p);
+    }
     if (status == RECOUP_OK) {
         p.best->shown.fits =
             !request->limit_bytes || p.best->shown.peak_bytes <= request->limit_bytes;

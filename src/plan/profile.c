@@ -29,12 +29,15 @@ void rc_program_release(rc_program *program) {
     rc_free(program);
 }
 
-recoup_status rc_program_options(rc_program *program, bool with_offload,
+recoup_status rc_program_options(rc_program *program, unsigned families,
                                  const rc_options **options) {
-    if (with_offload && !program->frontier_offloads) rc_options_clear(&program->frontier);
+    if (program->frontier.count && (families & ~program->families)) {
+        families |= program->families;
+        rc_options_clear(&program->frontier);
+    }
     if (!program->frontier.count) {
-        RC_TRY(rc_frontier_find(&program->graph, with_offload, &program->frontier));
-        program->frontier_offloads = with_offload;
+        RC_TRY(rc_frontier_find(&program->graph, families, &program->frontier));
+        program->families = families;
     }
     *options = &program->frontier;
     return RECOUP_OK;

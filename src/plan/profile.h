@@ -15,7 +15,7 @@ typedef struct rc_program {
     int measured_steps, timed_steps;
     uint64_t measured_in, backward_in, timed_in; /* the latest such steps */
     rc_options frontier;                         /* empty until it is asked for */
-    bool frontier_offloads;
+    unsigned families;                           /* that it includes */
 } rc_program;
 
 recoup_status rc_program_new(const recoup_graph *graph, rc_program **program);
@@ -23,7 +23,7 @@ rc_program *rc_program_retain(rc_program *program);
 void rc_program_release(rc_program *program);
 
 /* Finds the frontier, unless it is there. After changing the graph, clear the frontier. */
-recoup_status rc_program_options(rc_program *program, bool with_offload,
+recoup_status rc_program_options(rc_program *program, unsigned families,
                                  const rc_options **options);
 
 typedef struct rc_call {

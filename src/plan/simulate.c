@@ -21,6 +21,11 @@ typedef struct course {
     double cautious_until_seconds;
 } course;
 
+typedef struct crest {
+    size_t point;
+    int64_t bytes;
+} crest;
+
 typedef struct simulation {
     const recoup_profile *profile;
     const recoup_request *request;
@@ -32,6 +37,7 @@ typedef struct simulation {
     size_t *forward_from, *backward_from; /* for each call */
     course *courses;
     size_t *queue; /* scratch, for each transfer */
+    crest *crests; /* scratch, for each point of backward */
 } simulation;
 
 void rc_plan_free(rc_plan *plan) {
@@ -73,7 +79,8 @@ static recoup_status allocate(simulation *s, const rc_option *const *options) {
     if (!RC_NEW(plan->shown.points, points) || !RC_NEW(s->seconds, points) ||
         !RC_NEW(plan->shown.transfers, transfers) || !RC_NEW(plan->timings, transfers) ||
         !RC_NEW(plan->fetches, transfers) || !RC_NEW(s->courses, transfers) ||
-        !RC_NEW(s->queue, transfers))
+        !RC_NEW(s->queue, transfers) ||
+        !RC_NEW(s->crests, transfers ? points - s->first_backward : 0))
         return rc_no_memory();
     s->points = plan->shown.points;
     return RECOUP_OK;
@@ -296,7 +303,7 @@ static void sort_fetches(simulation *s) {
     }
 }
 
-static void schedule_fetches(simulation *s) {
+static void find_cautious_starts(simulation *s) {
     const rc_plan *plan = s->plan;
     double latest[RECOUP_MAX_TIERS];
     for (size_t tier = 0; tier < RECOUP_MAX_TIERS; tier++) latest[tier] = 1e300;
@@ -307,31 +314,61 @@ static void schedule_fetches(simulation *s) {
                  (CAUTION * duration(s, index, false));
         s->courses[index].cautious_until_seconds = *start;
     }
+}
+
+/* Nothing calls in at the point after a call's last event, so no fetch starts there. */
+static bool can_start_fetch(const simulation *s, size_t point) {
+    return s->points[point].call == s->points[point + 1].call;
+}
+
+/* The latest point from `earliest` on that is early enough, or else the earliest. */
+static size_t find_fetch_point(const simulation *s, const course *c, size_t earliest) {
+    size_t point = RC_MIN(earliest, c->need);
+    for (size_t late = c->need; point < late;) {
+        size_t middle = late - ((late - point) / 2);
+        if (s->points[middle].from_seconds <= c->cautious_until_seconds)
+            point = middle;
+        else
+            late = middle - 1;
+    }
+    while (point > earliest && point < c->need && !can_start_fetch(s, point)) point--;
+    while (point < c->need && !can_start_fetch(s, point)) point++;
+    return point;
+}
+
+/* Fetches start in the order of their need. So while one is being placed, a point's memory is its
+ * own, less all that has been needed by then, plus all that has been started. `crests` is a queue
+ * of the points that no later one exceeds in the first two. */
+static void schedule_fetches(simulation *s) {
+    const rc_plan *plan = s->plan;
     size_t earliest = s->first_backward;
+    size_t seen = earliest;
+    size_t first = 0;
+    size_t end = 0;
+    int64_t started_bytes = 0;
     for (size_t i = 0; i < plan->fetch_count; i++) {
         course *c = &s->courses[plan->fetches[i]];
-        int64_t bytes = plan->shown.transfers[plan->fetches[i]].bytes;
+        for (; seen < c->need; seen++) {
+            crest next = {seen, s->points[seen].bytes - started_bytes};
+            while (end > first && s->crests[end - 1].bytes <= next.bytes) end--;
+            s->crests[end++] = next;
+        }
+        started_bytes += plan->shown.transfers[plan->fetches[i]].bytes;
+        for (; first < end && s->crests[first].bytes + started_bytes > s->limit_bytes; first++)
+            earliest = RC_MAX(earliest, s->crests[first].point + 1);
         if (i >= MOST_IN_FLIGHT)
             earliest = RC_MAX(earliest, s->courses[plan->fetches[i - MOST_IN_FLIGHT]].need);
-        /* Nothing calls in at the point after a call's last event, so no fetch starts there. */
-        size_t point = c->fetch = c->need;
-        while (point > RC_MAX(earliest, c->settle) &&
-               s->points[c->fetch].from_seconds > c->cautious_until_seconds &&
-               s->points[point - 1].bytes + bytes <= s->limit_bytes) {
-            point--;
-            if (s->points[point].call == s->points[point + 1].call) c->fetch = point;
-        }
-        add_bytes(s, c->fetch, c->need, bytes);
-        earliest = c->fetch;
+        earliest = c->fetch = find_fetch_point(s, c, RC_MAX(earliest, c->settle));
     }
 }
 
-static void time_fetches(simulation *s) {
+static void play_fetches(simulation *s) {
     rc_plan *plan = s->plan;
     double link_free[RECOUP_MAX_TIERS] = {0};
     double now = s->points[s->first_backward].from_seconds;
     size_t started = 0;
     size_t arrived = 0;
+    int64_t waiting_bytes = 0;
     for (size_t point = s->first_backward; point < s->point_count; point++) {
         s->points[point].from_seconds = now;
         now += s->points[point].stall_seconds;
@@ -344,9 +381,14 @@ static void time_fetches(simulation *s) {
             *free_at = transfer->in_until_seconds =
                 transfer->in_from_seconds + duration(s, index, false);
             s->seconds[point] += compute_tax(s, index);
+            waiting_bytes += transfer->bytes;
         }
-        for (; arrived < started && s->courses[plan->fetches[arrived]].need <= point; arrived++)
-            now = RC_MAX(now, plan->shown.transfers[plan->fetches[arrived]].in_until_seconds);
+        for (; arrived < started && s->courses[plan->fetches[arrived]].need <= point; arrived++) {
+            const recoup_transfer *transfer = &plan->shown.transfers[plan->fetches[arrived]];
+            now = RC_MAX(now, transfer->in_until_seconds);
+            waiting_bytes -= transfer->bytes;
+        }
+        s->points[point].bytes += waiting_bytes;
         s->points[point].stall_seconds = now - s->points[point].from_seconds;
         now += s->seconds[point];
     }
@@ -392,8 +434,9 @@ recoup_status rc_simulate(const recoup_profile *profile, const rc_option *const 
         assign_tiers(&s);
         schedule_stores(&s);
         sort_fetches(&s);
+        find_cautious_starts(&s);
         schedule_fetches(&s);
-        time_fetches(&s);
+        play_fetches(&s);
         sum_up(&s);
         *plan = s.plan;
     } else {
@@ -405,5 +448,6 @@ recoup_status rc_simulate(const recoup_profile *profile, const rc_option *const 
     rc_free(s.backward_from);
     rc_free(s.courses);
     rc_free(s.queue);
+    rc_free(s.crests);
     return status;
 }

@@ -102,7 +102,8 @@ static recoup_status choose_for_budget(recoup_tape *tape) {
     int64_t remaining = client->settings.block_count - tape->call.measured.block;
     int64_t tier_bytes = free_tier_bytes(client) / remaining;
     const rc_options *options = NULL;
-    RC_TRY(rc_program_options(program, tier_bytes > 0, &options));
+    RC_TRY(
+        rc_program_options(program, RC_TRIMMED | (tier_bytes > 0 ? RC_OFFLOADING : 0), &options));
     int64_t limit_bytes = rc_budget_limit_bytes(client->settings.budget, &client->start);
     double room_bytes = (double)(limit_bytes - tape->entry_level_bytes - meter->held_bytes) / SPARE;
     pick replayed = leanest(options, remaining, 0, false);

@@ -470,7 +470,8 @@ RECOUP_API bool recoup_tape_wants_operations(const recoup_tape *tape);
 /* Whether this call may end up being re-run as a whole. */
 RECOUP_API bool recoup_tape_may_rerun(const recoup_tape *tape);
 
-/* Whether it is meant to be. If it then ends without RECOUP_RERUNNABLE, all that it saved stays. */
+/* Whether it is meant to be. If it then ends without RECOUP_RERUNNABLE, all that it saved stays.
+ * Where ranks have agreed on a re-run, the host must check that all of them call it off. */
 RECOUP_API bool recoup_tape_expects_rerun(const recoup_tape *tape);
 
 /* A value that no reported operation made. `flags`: RECOUP_ARGUMENT (all of those come first) and

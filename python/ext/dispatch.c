@@ -147,6 +147,15 @@ static int vet(passage *p) {
     return 0;
 }
 
+/* A foreach operator moves the version on once for each view of a storage that it is given. */
+static void count_further_write(const passage *p, const operand *latest) {
+    long long version = tensor_version(latest->tensor);
+    for (const operand *o = &p->call->operands.at[p->first]; o <= latest; o++)
+        version += o->is_written && o->storage == latest->storage;
+    storage_info *storage = &p->call->storages.at[latest->storage];
+    storage->version = RC_MAX(storage->version, version);
+}
+
 static int list_inputs(passage *p) {
     Call *call = p->call;
     size_t end = call->operands.count;
@@ -178,8 +187,7 @@ static int list_inputs(passage *p) {
         if (needs_grad < 0) return -1;
         input->needs_grad |= needs_grad > 0;
         if (!o->is_written) continue;
-        /* A foreach operator moves the version on once for each view that it is given. */
-        call->storages.at[o->storage].version += input->access == RECOUP_WRITES;
+        if (input->access == RECOUP_WRITES) count_further_write(p, o);
         *input = (recoup_input){o->value, o, RECOUP_WRITES, input->needs_grad};
     }
     return 0;

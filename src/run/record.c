@@ -159,7 +159,7 @@ static recoup_status take_inputs(recoup_tape *tape, const recoup_input *inputs, 
         if (inputs[i].access != RECOUP_WROTE)
             RC_TRY(touch(tape, id, inputs[i].tensor,
                          tape->op_is_replayable ? REPLAYED_FROM : PASSED_BY));
-        cell->is_read |= tape->op_is_replayable;
+        cell->is_read |= tape->op_is_replayable && !tape->rerun;
         cell->is_written = inputs[i].access != RECOUP_READS;
         if (inputs[i].access != RECOUP_READS) RC_TRY(prepare_for_write(tape, &inputs[i]));
         tape->op_is_makeable &= !cell->lost && (cell->makeable || rc_cell_is_held(cell));

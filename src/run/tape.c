@@ -249,11 +249,9 @@ static void close_graph(recoup_tape *tape, const recoup_exit *exit) {
 }
 
 /* Only the end of a call shows whether it can be re-run, so what it saves is held until then. That
- * takes no more memory than the re-run will. Other ranks' re-runs cannot be called off. */
+ * takes no more memory than the re-run will. */
 static void call_off_impossible_rerun(recoup_tape *tape) {
-    rc_pact pact = tape->client->blocks[tape->call.measured.block].pact;
-    if (!(tape->graph.flags & RECOUP_RERUNNABLE) && pact != RC_PACT_ALWAYS_RERUN)
-        tape->rerun = false;
+    if (!(tape->graph.flags & RECOUP_RERUNNABLE)) tape->rerun = false;
 }
 
 /* Ranks must start a re-run at the same ticket, whatever each of them had held until here. */

@@ -1,9 +1,12 @@
 """Random programs under random plans train as they do without recoup."""
 
+import sys
+
 import pytest
 
 import recoup
 from support.programs import Outcome, fault_in, generate, is_refused, trial
+from support.programs.generate import Line
 
 GROUPS, GROUP_SIZE = 8, 20
 #: Seeds that once found a fault.
@@ -37,6 +40,15 @@ def test_unseen_write_to_what_an_earlier_block_saved_and_replays_from_is_refused
 def test_block_that_is_run_again_gets_what_it_saved_although_a_later_one_overwrote_it(tmp_path):
     plain, managed = trial(generate(14859), tmp_path)
     assert managed.steps[0] == managed.corrected[0] != plain.steps[0]
+
+
+def test_statistics_that_batch_norm_updates_are_no_excuse(tmp_path, monkeypatch):
+    program = generate(0)
+    program.bodies = [[Line("batch_norm", 0, 0), Line("sin", 2, 2)]] * 2
+    monkeypatch.setattr(sys.modules[trial.__module__], "fault_in", lambda *outcomes: "a fault")
+    plain, managed = trial(program, tmp_path)
+    assert plain.steps
+    assert managed.corrected == {}
 
 
 def test_the_comparison_notices_each_kind_of_fault():

@@ -69,7 +69,7 @@ class Outcome:
     stats: list = field(default_factory=list)
     #: For each step in which plain training read a saved tensor that had changed, and so went
     #: wrong, what it should have given. Looked for only if the two outcomes differ.
-    corrected: dict[int, dict | None] = field(default_factory=dict)
+    corrected: dict[int, dict] = field(default_factory=dict)
 
 
 def trial(program, folder):
@@ -78,11 +78,11 @@ def trial(program, folder):
         warnings.simplefilter("ignore")
         plain, managed = _train(program, None), _train(program, folder)
         if fault_in(plain, managed):
-            managed.corrected = _correct_changed_saves(program)
+            managed.corrected = _correct_changed_saves(program, plain)
         return plain, managed
 
 
-def _correct_changed_saves(program):
+def _correct_changed_saves(program, plain):
     """Autograd refuses such a step, unless the write went through `.data` or a pointer."""
     outcome, steps = Outcome(), set()
 
@@ -95,7 +95,9 @@ def _correct_changed_saves(program):
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: (t.detach(), t.data.clone()), unpack):
         _train(program, None, outcome)
-    return {step: dict(enumerate(outcome.steps)).get(step) for step in steps}
+    # Batch norm saves its statistics and then updates them, which changes no gradient.
+    pairs = enumerate(zip(plain.steps, outcome.steps, strict=False))
+    return {step: right for step, (got, right) in pairs if step in steps and got != right}
 
 
 def _train(program, folder, outcome=None):

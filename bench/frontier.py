@@ -1,6 +1,7 @@
 """Peak memory against step time: recoup over a sweep of budgets, beside its peers.
 
     python bench/frontier.py [wan-lora wan-full cogvideox sdxl] [--rounds 5]
+    python bench/frontier.py --targets --rounds 15    only what the targets compare, and no FLOPs
 
 All entrants of a workload take their steps in turn, in one process. Results go to build/bench,
 with a picture of all that are there.
@@ -15,6 +16,7 @@ import argparse
 import dataclasses
 import gc
 import json
+import math
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -93,14 +95,14 @@ class Contest:
         self.entrants.append(entrant)
         return entrant.readings[-1].peak_bytes
 
-    def run(self, rounds: int) -> list[Row]:
+    def run(self, rounds: int, counts_flops: bool) -> list[Row]:
         for number in range(rounds):
             gc.collect()
             # Back and forth, so that a drift in the machine's speed favours nobody.
             for entrant in self.entrants[:: -1 if number % 2 else 1]:
                 entrant.take_step()
         stats = [e.handle and dataclasses.asdict(e.handle.stats()) for e in self.entrants]
-        counts = [flops.count(entrant.step) for entrant in self.entrants]
+        counts = [flops.count(e.step) if counts_flops else math.nan for e in self.entrants]
         return [
             Row(
                 e.family,
@@ -115,8 +117,8 @@ class Contest:
         ]
 
 
-def fill(contest: Contest, folder: str, is_reference: bool) -> None:
-    plain_bytes = contest.enter_peer(PLAIN, None)
+def enter_targets(contest: Contest, folder: str, is_reference: bool) -> None:
+    contest.enter_peer(PLAIN, None)
     full_bytes = contest.enter_peer(FULL, peers.every_block)
     attention_bytes = contest.enter_peer(ATTENTION, peers.saving_attention)
     contest.enter_recoup(DISK, full_bytes, AT_FULL, offload_dir=folder)
@@ -125,11 +127,15 @@ def fill(contest: Contest, folder: str, is_reference: bool) -> None:
             SMALL_DISK, full_bytes, AT_FULL, offload_dir=folder, disk_budget="80MiB"
         )
     contest.enter_recoup(DISK, "min", "min", offload_dir=folder)
-    contest.enter_recoup(NO_OFFLOAD, "min", "min")
     contest.enter_recoup(NO_OFFLOAD, full_bytes, AT_FULL)
     contest.enter_recoup(NO_OFFLOAD, attention_bytes, AT_ATTENTION)
-    contest.enter_recoup(NO_OFFLOAD, plain_bytes // 2, "at half of plain's peak")
     contest.enter_recoup(NO_OFFLOAD, "auto", "everything fits")
+
+
+def enter_the_rest(contest: Contest) -> None:
+    plain_bytes = contest.entrants[0].readings[-1].peak_bytes
+    contest.enter_recoup(NO_OFFLOAD, "min", "min")
+    contest.enter_recoup(NO_OFFLOAD, plain_bytes // 2, "at half of plain's peak")
     contest.enter_peer("every second block", peers.every_second_block())
     contest.enter_peer("selective, ops", peers.saving_ops)
     for share in (0.15, 0.5):
@@ -179,23 +185,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", metavar="|".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--targets", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("build/bench"))
     args = parser.parse_args()
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     args.out.mkdir(parents=True, exist_ok=True)
-    for name in args.workloads or WORKLOADS:
+    for name in args.workloads or ([REFERENCE] if args.targets else WORKLOADS):
         print(f"\n{WORKLOADS[name].title}", flush=True)
         contest = Contest(WORKLOADS[name])
         # Not in the temporary folder, which may be in RAM.
         with tempfile.TemporaryDirectory(dir=args.out) as folder:
-            fill(contest, folder, name == REFERENCE)
-            rows = contest.run(args.rounds)
+            enter_targets(contest, folder, name == REFERENCE)
+            if not args.targets:
+                enter_the_rest(contest)
+            rows = contest.run(args.rounds, counts_flops=not args.targets)
         print_table(rows)
         if name == REFERENCE:
             print_targets(rows)
-        (args.out / f"{name}.json").write_text(json.dumps(list(map(dataclasses.asdict, rows))))
-    frontier_picture.draw(args.out, args.out / "frontier.png")
+        if not args.targets:
+            (args.out / f"{name}.json").write_text(json.dumps(list(map(dataclasses.asdict, rows))))
+            frontier_picture.draw(args.out, args.out / "frontier.png")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import meter
 meter.start()
 
 import argparse
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -34,13 +35,20 @@ def transfer_cpu_seconds() -> float:
     return nanoseconds / 1e9
 
 
+def stolen_seconds() -> float:
+    """A hypervisor that emulates the disk takes the cores away to do so."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def seconds_of_step(workload: Workload, model: torch.nn.Module) -> dict[str, float]:
-    before = transfer_cpu_seconds()
+    before, stolen_before = transfer_cpu_seconds(), stolen_seconds()
     seconds = {"step": meter.measure(lambda: workload.step(model)).seconds}
     if (handle := recoup.handle_of(model)) and (stats := handle.stats()):
         seconds["replays"] = stats.replay_seconds
         seconds["waits for the disk"] = stats.stall_seconds
         seconds["transfers' CPU time"] = transfer_cpu_seconds() - before
+        seconds["taken by the hypervisor"] = stolen_seconds() - stolen_before
         seconds["planning"] = stats.plan_seconds
     return seconds
 

@@ -1,3 +1,4 @@
+#include "heap.h"
 #include "ledger.h"
 #include "profile.h"
 #include "run/ledger.h"
@@ -179,6 +180,10 @@ static PyObject *begin_step(PyObject *object, PyObject *args) {
                           .accumulating = accumulating,
                           .input_bytes = inputs,
                           .callers_bytes = callers};
+    const recoup_ledger *ledger = self->client->ledger;
+    if (ledger->device.ordinal == RECOUP_CPU &&
+        (!ledger->step.open || recoup_step_is_stale(ledger)))
+        heap_begin_step();
     recoup_status status = recoup_step_begin(self->client, &start);
     if (ledger_leave(self->ledger, status == RECOUP_OVER_BUDGET ? RECOUP_OK : status) < 0)
         return NULL;

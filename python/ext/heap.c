@@ -18,6 +18,7 @@
 typedef struct allocation {
     void *data;
     size_t bytes;
+    int64_t made_at; /* a reading of `summed_bytes` */
 } allocation;
 
 static struct {
@@ -28,7 +29,9 @@ static struct {
     size_t room, count;
     int64_t live_bytes, peak_bytes[HEAP_READERS];
     int64_t summed_bytes;    /* of all allocations so far */
-    int64_t collected_bytes; /* freed by Python's collector, which the engine is not shown */
+    int64_t collected_bytes; /* freed by chance, which the engine is not shown */
+    int64_t step_began_at;
+    pthread_t step_thread;
     bool installed, collecting;
 } probe = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -69,7 +72,7 @@ static void *counted_allocate(size_t bytes) {
         probe.count += entry->data == NULL;
         probe.live_bytes += (int64_t)bytes - (int64_t)entry->bytes;
         probe.summed_bytes += (int64_t)bytes;
-        *entry = (allocation){data, bytes};
+        *entry = (allocation){data, bytes, probe.summed_bytes};
         for (int reader = 0; reader < HEAP_READERS; reader++)
             probe.peak_bytes[reader] = RC_MAX(probe.peak_bytes[reader], level_for(reader));
     }
@@ -80,7 +83,9 @@ static void *counted_allocate(size_t bytes) {
 static void remove_at(size_t hole) {
     size_t mask = probe.room - 1;
     probe.live_bytes -= (int64_t)probe.table[hole].bytes;
-    if (probe.collecting) probe.collected_bytes += (int64_t)probe.table[hole].bytes;
+    bool is_old = probe.table[hole].made_at <= probe.step_began_at;
+    if (probe.collecting || (is_old && !pthread_equal(pthread_self(), probe.step_thread)))
+        probe.collected_bytes += (int64_t)probe.table[hole].bytes;
     probe.count--;
     for (size_t next = (hole + 1) & mask; probe.table[next].data; next = (next + 1) & mask) {
         if (((next - home_of(probe.table[next].data)) & mask) < ((next - hole) & mask)) continue;
@@ -98,6 +103,13 @@ static void counted_release(void *data) {
     }
     pthread_mutex_unlock(&probe.lock);
     probe.release(data);
+}
+
+void heap_begin_step(void) {
+    pthread_mutex_lock(&probe.lock);
+    probe.step_began_at = probe.summed_bytes;
+    probe.step_thread = pthread_self();
+    pthread_mutex_unlock(&probe.lock);
 }
 
 static void lock_probe(void) { pthread_mutex_lock(&probe.lock); }

@@ -9,4 +9,8 @@ typedef enum heap_reader { HEAP_FOR_ENGINE, HEAP_FOR_USER, HEAP_READERS } heap_r
 
 recoup_memory heap_read(heap_reader reader);
 
+/* A step begins on this thread. Older memory that another thread frees, such as the buffer of a
+ * finished collective, goes by chance, so the engine is not shown that. */
+void heap_begin_step(void);
+
 #endif

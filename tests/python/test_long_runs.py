@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 
 import pytest
 import torch
@@ -30,8 +31,7 @@ def test_memory_between_steps_does_not_grow(disk, device, tmp_path):
     assert objects[240] - objects[40] < 100
 
 
-@pytest.mark.parametrize("generation", [1, 2])
-def test_garbage_collected_during_a_measured_step_does_not_mislead_the_plan(generation):
+def holds_budget_after_first_step_with(make_disturbance):
     model, x = hazards.Net(), hazards.sample(16, 128, 64)
 
     def peak_bytes():
@@ -43,13 +43,30 @@ def test_garbage_collected_during_a_measured_step_does_not_mislead_the_plan(gene
 
     budget_bytes = int(0.8 * peak_bytes())
     handle = recoup.apply(model, budget=f"+{budget_bytes}B")
-    gc.collect()
-    garbage = [torch.empty(8 * MIB, dtype=torch.uint8)]
-    garbage.append(garbage)
-    gc.collect(generation - 1)  # Makes it that old.
-    del garbage
-    collect = model.blocks[0].register_forward_hook(lambda *_: (gc.collect(generation), None)[1])
+    disturb = make_disturbance()
+    hook = model.blocks[0].register_forward_hook(lambda *_: (disturb(), None)[1])
     peak_bytes()
-    collect.remove()
-    assert max(peak_bytes() for _ in range(2)) <= budget_bytes
+    hook.remove()
+    holds = max(peak_bytes() for _ in range(2)) <= budget_bytes
     handle.remove()
+    return holds
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+def test_garbage_collected_during_a_measured_step_does_not_mislead_the_plan(generation):
+    def make_garbage():
+        gc.collect()
+        garbage = [torch.empty(8 * MIB, dtype=torch.uint8)]
+        garbage.append(garbage)
+        gc.collect(generation - 1)  # Makes it that old.
+        return lambda: gc.collect(generation)
+
+    assert holds_budget_after_first_step_with(make_garbage)
+
+
+def test_old_memory_that_another_thread_frees_does_not_mislead_the_plan():
+    def make_buffer():
+        thread = threading.Thread(target=[torch.empty(8 * MIB, dtype=torch.uint8)].clear)
+        return lambda: (thread.start(), thread.join())
+
+    assert holds_budget_after_first_step_with(make_buffer)

@@ -9,6 +9,8 @@
 
 #define MOST_CALLERS_SHARE 0.04
 
+enum { MOST_FLOOR_TRIALS = 4 };
+
 recoup_status rc_budget_check(recoup_budget budget) {
     if ((unsigned)budget.kind > RECOUP_BUDGET_AUTO)
         return rc_fail(RECOUP_INVALID, "there is no kind of budget %d", (int)budget.kind);
@@ -73,14 +75,39 @@ static recoup_status find_offloaded_floor(recoup_profile *profile, int64_t *peak
     return RECOUP_OK;
 }
 
+/* The search is not exact: under another limit, or among more options, it may miss what it found
+ * before. So a floor is raised until planning for it succeeds. */
+static recoup_status confirm_floor(const recoup_client *client, const recoup_start *start,
+                                   recoup_profile *profile, int64_t *peak_bytes) {
+    recoup_budget budget = client->settings.budget;
+    rc_links links = {0};
+    rc_equip_calls(client->ledger, profile, &links);
+    recoup_request request = links.request;
+    rc_links_clear(&links);
+    bool fits = false;
+    for (int trial = 0; trial < MOST_FLOOR_TRIALS && !fits; trial++) {
+        budget.bytes = in_budget_terms(budget, start, *peak_bytes);
+        request.limit_bytes = rc_budget_limit_bytes(budget, start);
+        rc_plan *plan = NULL;
+        RC_TRY(rc_plan_new(profile, &request, &plan));
+        fits = plan->shown.fits;
+        if (!fits) *peak_bytes = plan->shown.peak_bytes;
+        rc_plan_free(plan);
+    }
+    return RECOUP_OK;
+}
+
 static recoup_status refuse(recoup_client *client, const recoup_start *start, rc_trace *trace,
                             const rc_plan *plan) {
     int64_t peak_bytes = RC_MAX(plan->shown.peak_bytes, client->unplanned_peak_bytes);
     if (plan->shown.fits) peak_bytes = client->unplanned_peak_bytes;
+    int64_t offloaded_bytes = 0;
+    RC_TRY(find_offloaded_floor(&trace->profile, &offloaded_bytes)); /* first, as it adds options */
+    RC_TRY(confirm_floor(client, start, &trace->profile, &peak_bytes));
     note_shortfall(client, start, peak_bytes, &trace->profile, plan);
-    RC_TRY(find_offloaded_floor(&trace->profile, &peak_bytes));
     recoup_shortfall *shortfall = &client->shortfall;
-    shortfall->offloaded_floor_bytes = in_budget_terms(client->settings.budget, start, peak_bytes);
+    shortfall->offloaded_floor_bytes =
+        in_budget_terms(client->settings.budget, start, offloaded_bytes);
     return rc_fail(RECOUP_OVER_BUDGET, "a budget of %lld bytes is below the floor of %lld bytes",
                    (long long)shortfall->budget_bytes, (long long)shortfall->floor_bytes);
 }

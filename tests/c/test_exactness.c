@@ -9,7 +9,7 @@ static void test_random_programs_restore_what_plain_training_saved(void **state)
     skip_under_tsan();
     trial setup = {.scenario = &plan, .reference = &plain, .rig = *state};
     recoup_bytes total = {0};
-    FOR_EACH_SEED(seed, 300 / SLOWDOWN) {
+    FOR_EACH_SEED(seed, 400 / SLOWDOWN) {
         scenario_generate(&plan, seed, ALL_TRAITS);
         train_plainly(&plan, &plain);
         outcome found = train(&setup);

@@ -32,9 +32,10 @@ class Cuda(Device):
     def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
         self.cuda = cuda
         self.ordinal = device.index or 0
+        nothing = torch.empty(0, device=device)  # This starts CUDA, and with it the counters.
         self.memory = CudaMemory(cuda, self.ordinal)
         self._models: weakref.WeakSet[object] = weakref.WeakSet()
-        super().__init__(device, self.new_ledger(torch.empty(0, device=device)))
+        super().__init__(device, self.new_ledger(nothing))
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
         # The ledger must not refer back to the device: the collector cannot see into it.

@@ -9,27 +9,102 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import torch
 
+from support.gpu import release_memory, standin, unexpected_problems
+
+GPU = torch.device("cuda", 0)
+NO_GPU = "there is no GPU: tests/standin/run -m pytest ... provides a stand-in"
+
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where tests that take `device` train")
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="where tests that take `device` train; cuda leaves out tests that use no device",
+    )
     parser.addoption("--sweep", action="store_true", help="also run the tests marked `sweep`")
 
 
 def pytest_configure(config):
     torch.set_num_threads(1)
-    if torch.device(config.getoption("--device")).type == "cuda":
-        torch.use_deterministic_algorithms(True)
+    if config.getoption("--device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError(NO_GPU)
 
 
+def pytest_report_header():
+    if not torch.cuda.is_available():
+        return "GPU: none"
+    return "GPU: the stand-in" if standin else f"GPU: {torch.cuda.get_device_name()}"
+
+
+def _is_marked(item, *names):
+    return any(item.get_closest_marker(name) for name in names)
+
+
+def _runs_on_gpu(item):
+    on_cuda = item.config.getoption("--device") == "cuda" and not _is_marked(item, "cpu_only")
+    return _is_marked(item, "gpu") or (on_cuda and "device" in item.fixturenames)
+
+
+def _is_selected(item):
+    if _is_marked(item, "sweep") and not item.config.getoption("--sweep"):
+        return False
+    return item.config.getoption("--device") == "cpu" or _runs_on_gpu(item)
+
+
+@pytest.hookimpl(tryfirst=True)  # So that `-m` sees the marks that are added here.
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--sweep"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("sweep")])
-        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+    for item in items:
+        if "gpu" in item.fixturenames or _is_marked(item, "standin", "real_gpu", "whole_gpu"):
+            item.add_marker("gpu")
+    config.hook.pytest_deselected(items=[item for item in items if not _is_selected(item)])
+    items[:] = filter(_is_selected, items)
+
+
+def pytest_runtest_setup(item):
+    if _is_marked(item, "gpu") and not torch.cuda.is_available():
+        pytest.skip(NO_GPU)
+    if _is_marked(item, "standin") and not standin:
+        pytest.skip("needs the stand-in GPU")
+    if _is_marked(item, "real_gpu") and standin:
+        pytest.skip("needs a real GPU")
+    if _is_marked(item, "whole_gpu") and not standin and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself: run `-m whole_gpu` without -n")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    before = unexpected_problems()
+    result = yield
+    if problems := unexpected_problems() - before:
+        pytest.fail("The stand-in GPU reports:\n" + "\n".join(problems), pytrace=False)
+    return result
 
 
 @pytest.fixture(scope="session")
 def device(request):
-    return torch.device(request.config.getoption("--device"))
+    """The CPU, or with `--device cuda` the GPU."""
+    return GPU if request.config.getoption("--device") == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def gpu():
+    """The real GPU or the stand-in, with nothing left in its cache by earlier tests."""
+    release_memory()
+    return GPU
+
+
+@pytest.fixture(autouse=True)
+def deterministic_on_gpu(request, monkeypatch):
+    """Gradients are compared bit for bit, which kernels with atomics would not allow."""
+    before = torch.are_deterministic_algorithms_enabled()
+    if _runs_on_gpu(request.node):
+        torch.use_deterministic_algorithms(True)
+        # Filling would hide the results that kernels leave unwritten in real training.
+        monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    yield
+    if _runs_on_gpu(request.node):
+        torch.use_deterministic_algorithms(before)
 
 
 @pytest.fixture(autouse=True)
@@ -48,9 +123,9 @@ def one_rank_group(tmp_path):
 
 
 @pytest.fixture
-def gpu():
+def emulated():
     """An emulated GPU of 4 GiB, which `leave_free` makes smaller."""
     from support.emulated_gpu import emulated_gpu
 
-    with emulated_gpu() as emulated:
-        yield emulated
+    with emulated_gpu() as made:
+        yield made

@@ -24,7 +24,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(sizes, "SMALLEST", TINY)
 
 
-def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(gpu, tiny):
+def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(emulated, tiny):
     report = json_of("check", "--quick", "--device", "cpu")
     found = {trial["name"]: trial for trial in report["attention"] + report["fine_tuning"]}
     assert (report["device"], report["faults"]) == ("emulated GPU", [])
@@ -33,7 +33,7 @@ def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(gpu, tiny)
     same = found["recoup, in the same memory"]
     assert same["cost"]["peak_bytes"] <= found["full checkpointing"]["cost"]["peak_bytes"]
     assert same["agreement"]["error"] == 0
-    assert gpu.state.in_bytes > same["offloaded_bytes"] > 0
+    assert emulated.state.in_bytes > same["offloaded_bytes"] > 0
     resident, streamed = report["streaming"]
     assert streamed["cost"]["peak_bytes"] < 0.75 * resident["cost"]["peak_bytes"]
     assert streamed["streamed_bytes"] > streamed["budget_bytes"]
@@ -50,10 +50,10 @@ def test_copies_that_arrive_too_late_are_a_fault(tiny, monkeypatch):
     assert "FAULT: flash attention" in out
 
 
-def test_step_beyond_its_budget_is_a_fault(gpu, monkeypatch):
+def test_step_beyond_its_budget_is_a_fault(emulated, monkeypatch):
     apply = trials.apply
     monkeypatch.setattr(trials, "apply", lambda model, **_: apply(model, policy="none"))
-    found = trials.fine_tuning_trials(TINY, torch.float32, gpu.device, None)
+    found = trials.fine_tuning_trials(TINY, torch.float32, emulated.device, None)
     assert next(found).faults == []
     assert "with a budget of" in next(found).faults[0]
 

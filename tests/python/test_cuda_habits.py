@@ -25,7 +25,9 @@ CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("is_tuned", [False, True])
-def test_convolution_is_not_run_again_while_cudnn_times_its_algorithms(is_tuned, gpu, monkeypatch):
+def test_convolution_is_not_run_again_while_cudnn_times_its_algorithms(
+    is_tuned, emulated, monkeypatch
+):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_tuned)
     model = hazards.Net(
         lambda block, x: block.mlp(block.convolve(x)), convolve=lambda: nn.Conv1d(128, 128, 1)
@@ -53,12 +55,12 @@ def test_forked_worker_does_not_read_the_device_when_it_collects_garbage(monkeyp
 
 
 @pytest.mark.parametrize(("name", "variant"), [("wan", "lora"), ("hunyuan_video", "full")])
-def test_budget_holds_and_is_used_after_a_far_higher_peak(name, variant, gpu):
+def test_budget_holds_and_is_used_after_a_far_higher_peak(name, variant, emulated):
     training = Training(name, variant, CPU)
     torch.empty(2**30, dtype=torch.uint8)
 
     def peak_of_step():
-        peak_bytes = gpu.peak_of(lambda: training.loss().backward())
+        peak_bytes = emulated.peak_of(lambda: training.loss().backward())
         training.model.zero_grad()
         return peak_bytes
 
@@ -74,7 +76,7 @@ def test_budget_holds_and_is_used_after_a_far_higher_peak(name, variant, gpu):
         assert peaks[-1] >= 0.75 * budget_bytes
 
 
-def test_rocm_keeps_and_recomputes_without_nvidias_driver(gpu, monkeypatch, tmp_path):
+def test_rocm_keeps_and_recomputes_without_nvidias_driver(emulated, monkeypatch, tmp_path):
     monkeypatch.setenv("RECOUP_CUDA_DRIVER", str(tmp_path / "missing"))
     model = hazards.Net(hazards.noisy)
 
@@ -83,15 +85,15 @@ def test_rocm_keeps_and_recomputes_without_nvidias_driver(gpu, monkeypatch, tmp_
         torch.manual_seed(0)
         hazards.loss_of(model(hazards.sample())).backward()
 
-    budget_bytes = int(0.8 * gpu.peak_of(step))
+    budget_bytes = int(0.8 * emulated.peak_of(step))
     expected = [parameter.grad for parameter in model.parameters()]
-    with registry.standing_in(Rocm(CPU, gpu.cuda)):
+    with registry.standing_in(Rocm(CPU, emulated.cuda)):
         with pytest.raises(recoup.RecoupError, match="cannot offload"):
             recoup.apply(model, offload_dir=tmp_path)
         handle = recoup.apply(model, budget=f"+{budget_bytes}B")
         for _ in range(4):
             model.zero_grad()
-            assert gpu.peak_of(step) <= budget_bytes
+            assert emulated.peak_of(step) <= budget_bytes
             assert all(map(torch.equal, (p.grad for p in model.parameters()), expected))
     assert handle.stats().recomputed_bytes > 0
     assert handle.stats().kept_bytes > 0
@@ -111,17 +113,19 @@ def test_apply_refuses_a_model_on_another_kind_of_device(kind):
 
 
 @pytest.mark.parametrize(("hip", "name"), [(None, "Cuda"), ("6.4", "Rocm")])
-def test_gpu_is_served_by_its_makers_class(hip, name, gpu, monkeypatch):
+def test_gpu_is_served_by_its_makers_class(hip, name, emulated, monkeypatch):
     guards = []
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(registry, name, lambda _: gpu.device)
+    monkeypatch.setattr(registry, name, lambda _: emulated.device)
     monkeypatch.setattr(cuda_graphs, "skip_when", guards.append)
     with mock.patch.dict(registry._devices):
-        assert registry.device_for(torch.device("cuda", 7)) is gpu.device
+        assert registry.device_for(torch.device("cuda", 7)) is emulated.device
     assert guards == [registry._rules_out_cuda_graphs]
 
 
-def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(gpu, monkeypatch):
+def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(
+    emulated, monkeypatch
+):
     from torch._inductor.output_code import CompiledFxGraph
 
     def is_skipped(cudagraph_info="asked for", **kind):
@@ -144,7 +148,7 @@ def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(gp
 
 
 @pytest.mark.parametrize("checkpoints_itself", [False, True])
-def test_captured_step_neither_copies_nor_waits_nor_keeps_everything(checkpoints_itself, gpu):
+def test_captured_step_neither_copies_nor_waits_nor_keeps_everything(checkpoints_itself, emulated):
     training = Training("wan", "lora", CPU)
 
     def step():
@@ -154,20 +158,20 @@ def test_captured_step_neither_copies_nor_waits_nor_keeps_everything(checkpoints
     def gradients():
         return [p.grad for p in training.model.parameters() if p.requires_grad]
 
-    plain_bytes, expected = gpu.peak_of(step), gradients()
+    plain_bytes, expected = emulated.peak_of(step), gradients()
     if checkpoints_itself:
         training.model.enable_gradient_checkpointing()
     handle = recoup.apply(training.model, budget="min")
     step()
-    before = gpu.state.out_bytes, gpu.state.host_waits, handle.stats().steps
-    gpu.cuda.is_capturing = True
+    before = emulated.state.out_bytes, emulated.state.host_waits, handle.stats().steps
+    emulated.cuda.is_capturing = True
     warns = pytest.warns(RecoupWarning, match="captured")
     with (
         contextlib.nullcontext() if checkpoints_itself else warns,
         torch.profiler.profile() as seen,
     ):
-        assert gpu.peak_of(step) < 0.7 * plain_bytes
-    assert (gpu.state.out_bytes, gpu.state.host_waits, handle.stats().steps) == before
+        assert emulated.peak_of(step) < 0.7 * plain_bytes
+    assert (emulated.state.out_bytes, emulated.state.host_waits, handle.stats().steps) == before
     assert not {"aten::item", "aten::equal"} & {event.name for event in seen.events()}
     assert all(map(torch.equal, gradients(), expected))
 
@@ -181,13 +185,13 @@ def test_gpu_benchmark_runs_in_its_tiny_mode(monkeypatch, capsys):
     assert capsys.readouterr().out.count("The budgets held.") == 2
 
 
-def test_a_device_without_an_index_draws_from_the_current_one(gpu, monkeypatch):
+def test_a_device_without_an_index_draws_from_the_current_one(emulated, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    monkeypatch.setattr(drawing, "device_for", {torch.device("cuda", 1): gpu.device}.get)
-    assert drawing.default_generator(torch.device("cuda")) is gpu.device.generator()
+    monkeypatch.setattr(drawing, "device_for", {torch.device("cuda", 1): emulated.device}.get)
+    assert drawing.default_generator(torch.device("cuda")) is emulated.device.generator()
 
 
-def test_a_loss_that_cannot_fit_after_shedding_runs_out_of_memory(gpu):
+def test_a_loss_that_cannot_fit_after_shedding_runs_out_of_memory(emulated):
     model = hazards.Net()
     recoup.apply(model)
     result = model(hazards.sample())

@@ -21,14 +21,14 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def test_device_runs_out_and_recovers(gpu):
-    gpu.leave_free(3 * MIB)
+def test_device_runs_out_and_recovers(emulated):
+    emulated.leave_free(3 * MIB)
     held = torch.empty(2 * MIB, dtype=torch.uint8)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
         torch.empty(2 * MIB, dtype=torch.uint8)
-    assert gpu.cuda.memory_stats_as_nested_dict()["num_ooms"] == 1
+    assert emulated.cuda.memory_stats_as_nested_dict()["num_ooms"] == 1
     del held
-    assert gpu.peak_of(lambda: torch.empty(2 * MIB, dtype=torch.uint8)) == 2 * MIB
+    assert emulated.peak_of(lambda: torch.empty(2 * MIB, dtype=torch.uint8)) == 2 * MIB
 
 
 def test_hosts_tensors_take_nothing_of_the_device():
@@ -39,7 +39,7 @@ def test_hosts_tensors_take_nothing_of_the_device():
         assert [gpu.device.holds(t) for t in (before, large, before + 1)] == [False, False, True]
 
 
-def test_backward_has_its_own_thread_and_the_callers_autocast(gpu):
+def test_backward_has_its_own_thread_and_the_callers_autocast(emulated):
     seen = []
     x = torch.ones(1, requires_grad=True)
     x.register_hook(
@@ -52,35 +52,35 @@ def test_backward_has_its_own_thread_and_the_callers_autocast(gpu):
     assert seen[0][0] == seen[1][0] != threading.get_ident()
 
 
-def test_values_travel_through_the_host_tier(gpu):
+def test_values_travel_through_the_host_tier(emulated):
     model = Net(noisy)
     expected = gradients(model)
     handle = recoup.apply(model, policy="offload")
     assert all(map(torch.equal, gradients(model), expected))
-    assert gpu.state.out_bytes >= handle.stats().offloaded_bytes > 0
+    assert emulated.state.out_bytes >= handle.stats().offloaded_bytes > 0
     # The input that a block does not save comes back only if it has to be run again.
-    assert gpu.state.in_bytes >= gpu.state.out_bytes - DEPTH * sample().nbytes
+    assert emulated.state.in_bytes >= emulated.state.out_bytes - DEPTH * sample().nbytes
 
 
 def host_tier(gpu):
     return gpu.device.tier(None, 64 * MIB).native
 
 
-def test_memory_is_pinned_after_its_first_use_and_given_back_after_its_last(gpu):
+def test_memory_is_pinned_after_its_first_use_and_given_back_after_its_last(emulated):
     model = Net(noisy)
     handle = recoup.apply(model, policy="offload", host_budget=64 * MIB)
     gradients(model)
-    host_tier(gpu).await_pinning()
-    staged_pieces = gpu.state.host_functions
+    host_tier(emulated).await_pinning()
+    staged_pieces = emulated.state.host_functions
     gradients(model)
-    assert gpu.state.host_functions == staged_pieces > 0
-    assert host_tier(gpu).describe()["pinned_bytes"] >= handle.stats().offloaded_bytes
+    assert emulated.state.host_functions == staged_pieces > 0
+    assert host_tier(emulated).describe()["pinned_bytes"] >= handle.stats().offloaded_bytes
 
     recoup.apply(model, budget="+1GiB", host_budget=64 * MIB)
     for _ in range(36):
         gradients(model)
-    host_tier(gpu).await_pinning()
-    assert host_tier(gpu).describe()["pinned_bytes"] == 0
+    host_tier(emulated).await_pinning()
+    assert host_tier(emulated).describe()["pinned_bytes"] == 0
 
 
 def test_driver_that_pins_little_is_named_once_and_training_is_exact():

@@ -92,7 +92,7 @@ def record_of(first, settings=None, **extras):
 @pytest.fixture(params=["cpu", "gpu"])
 def anywhere(request):
     if request.param == "gpu":
-        request.getfixturevalue("gpu")
+        request.getfixturevalue("emulated")
 
 
 @pytest.mark.parametrize("settings", [{}, {"budget": "min"}, {"policy": "offload"}], ids=str)

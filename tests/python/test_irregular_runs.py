@@ -30,17 +30,17 @@ def test_a_gpu_of_just_that_size_is_enough(seed, settings):
     assert irregular.on_emulated_gpu(irregular.draw(seed, steps=12), **settings).faults == {}
 
 
-def test_a_rise_is_recovered_from_on_a_gpu_that_has_never_seen_it(gpu):
+def test_a_rise_is_recovered_from_on_a_gpu_that_has_never_seen_it(emulated):
     model, x = Transformer(), tokens()
-    plain_bytes = gpu.peak_of(lambda: train(model, x))
-    gpu.leave_free(int(1.3 * plain_bytes))
+    plain_bytes = emulated.peak_of(lambda: train(model, x))
+    emulated.leave_free(int(1.3 * plain_bytes))
     handle = recoup.apply(model, offload=False)
     train(model, x, steps=10)
     assert handle.stats().recomputed_bytes == 0
     loss = model(x).sum()
     torch.empty(plain_bytes * 3 // 4, dtype=torch.uint8).fill_(1)
     loss.backward()
-    assert gpu.state.ooms > 0
+    assert emulated.state.ooms > 0
     assert handle.stats().recomputed_bytes > 0
 
 
@@ -77,7 +77,7 @@ class Meter:
 
 @pytest.fixture(params=["cpu", "gpu"])
 def meter(request):
-    return Meter(request.getfixturevalue("gpu") if request.param == "gpu" else None)
+    return Meter(request.getfixturevalue("emulated") if request.param == "gpu" else None)
 
 
 def test_a_model_that_has_always_fitted_is_called_four_times(meter):
@@ -142,7 +142,7 @@ def test_steps_over_the_budget_are_counted_and_a_worse_one_warns_again():
     assert handle.stats().steps_over_budget == 4
 
 
-def test_an_earlier_peak_of_the_process_is_not_taken_for_the_steps(gpu):
+def test_an_earlier_peak_of_the_process_is_not_taken_for_the_steps(emulated):
     model, x = Transformer(), tokens()
     torch.empty(256 * MIB, dtype=torch.uint8)
     handle = recoup.apply(model, budget="+16MiB")
@@ -162,7 +162,7 @@ class Syncing(nn.Linear):
         return super().forward(x).tanh() * x.sum().item()
 
 
-def test_a_block_that_reads_a_number_is_not_measured_for_ever(gpu, monkeypatch):
+def test_a_block_that_reads_a_number_is_not_measured_for_ever(emulated, monkeypatch):
     model = nn.Sequential(*(Syncing(WIDTH, WIDTH) for _ in range(4)))
     readings, read = [], cuda_memory.read_counters
     monkeypatch.setattr(
@@ -177,7 +177,7 @@ def test_a_block_that_reads_a_number_is_not_measured_for_ever(gpu, monkeypatch):
     assert counts[-1] < counts[1] / 2
 
 
-def test_a_reading_that_fails_is_raised_and_misleads_no_plan(gpu, monkeypatch):
+def test_a_reading_that_fails_is_raised_and_misleads_no_plan(emulated, monkeypatch):
     model, x = Transformer(), tokens()
     handle = recoup.apply(model, budget="+5MiB", offload=False)
     train(model, x)
@@ -186,13 +186,13 @@ def test_a_reading_that_fails_is_raised_and_misleads_no_plan(gpu, monkeypatch):
         raise RuntimeError("no statistics.")
 
     hook = model.blocks[1].register_forward_hook(
-        lambda *_: monkeypatch.setattr(gpu.cuda, "memory_stats_as_nested_dict", fail)
+        lambda *_: monkeypatch.setattr(emulated.cuda, "memory_stats_as_nested_dict", fail)
     )
     with pytest.raises(recoup.RecoupError, match="no statistics"):
         train(model, x)
     hook.remove()
     monkeypatch.undo()
-    assert max(gpu.peak_of(lambda: train(model, x)) for _ in range(3)) <= 5 * MIB
+    assert max(emulated.peak_of(lambda: train(model, x)) for _ in range(3)) <= 5 * MIB
     assert handle.stats().steps_over_budget == 0
 
 

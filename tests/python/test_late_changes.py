@@ -20,7 +20,7 @@ SETTINGS = {"auto": {}, "min": {"budget": "min", "offload": False}}
 @pytest.fixture(params=["cpu", "gpu"])
 def anywhere(request):
     if request.param == "gpu":
-        request.getfixturevalue("gpu")
+        request.getfixturevalue("emulated")
 
 
 class Block(nn.Module):

@@ -28,15 +28,15 @@ def drop(x):
 
 
 @pytest.mark.parametrize("where", ["settled block", "new shape", "loss"])
-def test_the_gradients_and_the_random_stream_are_as_without_the_failure(gpu, where):
-    capacity_bytes = gpu.state.capacity_bytes
+def test_the_gradients_and_the_random_stream_are_as_without_the_failure(emulated, where):
+    capacity_bytes = emulated.state.capacity_bytes
 
     def drop_in_a_full_device(x):
-        gpu.leave_free(x.nbytes * 3 // 4)  # Room for the mask, and none for the result.
+        emulated.leave_free(x.nbytes * 3 // 4)  # Room for the mask, and none for the result.
         try:
             return drop(x)
         finally:
-            gpu.state.capacity_bytes = capacity_bytes
+            emulated.state.capacity_bytes = capacity_bytes
 
     def record(is_managed):
         torch.manual_seed(0)
@@ -54,20 +54,20 @@ def test_the_gradients_and_the_random_stream_are_as_without_the_failure(gpu, whe
 
         return train(model, loss_at, STEPS) | {"next": torch.rand(4)}
 
-    expected, failures = record(False), gpu.state.ooms
+    expected, failures = record(False), emulated.state.ooms
     assert differences(record(True), expected) == []
-    assert gpu.state.ooms > failures
+    assert emulated.state.ooms > failures
 
 
 @pytest.mark.parametrize("percent", range(60, 120, 10))
-def test_a_replay_whose_own_results_are_shed_is_not_tried_for_ever(gpu, percent):
+def test_a_replay_whose_own_results_are_shed_is_not_tried_for_ever(emulated, percent):
     """That happens where a block differentiates something in its forward."""
     name, handles = "grad_inside_forward", []
     plain = hazards.plain_run(name)
 
     def apply(model):
         weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        gpu.leave_free(plain.peaks[0] * percent // 100 + 3 * weight_bytes)
+        emulated.leave_free(plain.peaks[0] * percent // 100 + 3 * weight_bytes)
         handles.append(recoup.apply(model, offload=False))
 
     found = hazards.differences_between(plain, hazards.train(name, apply))

@@ -215,7 +215,7 @@ def unordered_mean(x: torch.Tensor, first_odd_launch: int) -> torch.Tensor:
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_block_with_atomics_that_are_not_seen_trains(on_gpu, first_odd_launch, request):
     if on_gpu:
-        request.getfixturevalue("gpu")
+        request.getfixturevalue("emulated")
 
     def first(block, x):
         return x + 8 * unordered_mean(x.detach(), start + first_odd_launch)

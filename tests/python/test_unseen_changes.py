@@ -158,7 +158,7 @@ def grouped_product(rows, count):
 
 
 @pytest.mark.parametrize("kernel", [declared_kernel, grouped_product])
-def test_padding_that_appears_in_a_later_step_is_no_error(kernel, gpu, monkeypatch):
+def test_padding_that_appears_in_a_later_step_is_no_error(kernel, emulated, monkeypatch):
     def body(block, x, step):
         rows = x.detach().flatten(0, 1)
         count = len(rows) // (1 if step < 2 else 2)
@@ -177,7 +177,7 @@ def test_padding_that_appears_in_a_later_step_is_no_error(kernel, gpu, monkeypat
 @pytest.mark.parametrize("place", ["cpu", "gpu"])
 def test_a_disturbed_kernel_that_takes_no_generator_is_an_error(place, request, monkeypatch):
     if place == "gpu":
-        request.getfixturevalue("gpu")
+        request.getfixturevalue("emulated")
     model = Net(lambda block, x: x + block.mlp(torch.native_dropout(x, 0.2, True)[0]))
     recoup.apply(model, policy="full")
     for _ in range(2):

@@ -1,0 +1,127 @@
+"""The stand-in GPU behaves as a real one does, and notices what a real one would punish."""
+
+import copy
+import functools
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from support.gpu import expecting_problems, standin
+
+pytestmark = pytest.mark.standin
+
+KERNELS = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"]
+
+
+@pytest.fixture(autouse=True)
+def every_kernel_allowed(deterministic_on_gpu):
+    torch.use_deterministic_algorithms(False)  # which would rule out cuDNN's attention
+
+
+class Block(nn.Module):
+    def __init__(self, p):
+        super().__init__()
+        self.p, self.conv = p, nn.Conv1d(128, 128, 3, padding=1)
+        self.norm, self.rms, self.qkv = nn.LayerNorm(128), nn.RMSNorm(128), nn.Linear(128, 384)
+
+    def forward(self, x):
+        heads = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(*heads, dropout_p=self.p)
+        x = x + self.rms(attended.transpose(1, 2).flatten(2).float())
+        return x + functional.dropout(functional.gelu(self.conv(x.mT).mT), self.p)
+
+
+def gradients(model, x, call=lambda block, x: block(x)):
+    torch.manual_seed(1)
+    with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
+        for block in model:
+            x = call(block, x)
+    return torch.cat(
+        [g.flatten() for g in torch.autograd.grad(x.square().mean(), list(model.parameters()))]
+    )
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_gradients_are_the_cpus(kernel):
+    model, x = nn.Sequential(Block(0.0), Block(0.0)), torch.randn(2, 70, 128)
+    expected = gradients(model, x)
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        found = gradients(copy.deepcopy(model).cuda(), x.cuda()).cpu()
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_checkpoint_agrees_only_if_it_restores_the_generator(kernel):
+    model, x = (
+        nn.Sequential(Block(0.125), Block(0.125)).cuda(),
+        torch.randn(2, 64, 128, device="cuda"),
+    )
+    with sdpa_kernel(getattr(SDPBackend, kernel)):
+        plain = gradients(model, x)
+        for keeps in (True, False):
+            call = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=keeps)
+            found = gradients(model, x, call)
+            assert torch.equal(found, plain) == keeps
+
+
+def test_devices_do_not_mix():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2) + torch.ones(2, device="cuda")
+
+
+def test_host_cannot_read_device_memory():
+    code = (
+        "import ctypes, torch; x = torch.ones(9, device='cuda'); ctypes.string_at(x.data_ptr(), 4)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == -11
+
+
+def test_card_runs_out():
+    with pytest.raises(torch.OutOfMemoryError, match="total capacity"):
+        torch.empty(2**40, device="cuda")
+
+
+def test_backward_has_a_thread_of_its_own():
+    x, threads = torch.ones(2, device="cuda", requires_grad=True), []
+    x.register_hook(lambda _: threads.append(threading.get_ident()))
+    x.sum().backward()
+    assert threads != [threading.get_ident()]
+
+
+def test_sizes_that_depend_on_values():
+    x = torch.arange(9, device="cuda")
+    with standin.counting() as counted:
+        assert x[x > 6].tolist() == [7, 8]
+    assert counted["syncs_stream"] == 2
+
+
+def test_captured_graph_replays():
+    x, graph = torch.ones(3, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = x * 2
+    x.fill_(4)
+    graph.replay()
+    assert y.tolist() == [8, 8, 8]
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_reuse_of_memory_that_another_stream_reads_is_a_race(is_recorded, gpu):
+    side = torch.cuda.Stream()
+    x = torch.ones(2**23, device=gpu)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        x.sum()
+    if is_recorded:
+        x.record_stream(side)
+    del x
+    with expecting_problems() as problems:
+        torch.zeros(2**23, device=gpu)
+    torch.cuda.synchronize()
+    assert bool(problems) != is_recorded

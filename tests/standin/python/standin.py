@@ -31,6 +31,11 @@ def problems():
     return _report(1)
 
 
+def set_memory(count):
+    """Gives each card that many bytes from now on, or what is in use if that is more."""
+    _shim.standin_set_memory(ctypes.c_size_t(count))
+
+
 @contextlib.contextmanager
 def counting():
     """Gives a counter that, after the statement, holds what was added during it."""

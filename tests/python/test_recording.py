@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 
 import recoup
-from recoup._pytorch import storages
 from support.hazards import DEPTH, DIM, Net, heads, loss_of, sample
 from support.training import differences, train
 
@@ -112,24 +111,6 @@ def test_model_in_a_folder_named_like_pytorchs_keeps_its_source_lines(tmp_path):
     _, handle = record_of(scope["first"], {"policy": "full"}, steps=1)
     handle.save_profile(tmp_path / "profile.json")
     assert "model.py:2" in (tmp_path / "profile.json").read_text()
-
-
-@pytest.mark.parametrize("count", [3, 2048, 5001])
-@pytest.mark.parametrize("start", [0, 4])
-def test_the_gpus_checksum_notices_a_bit_and_a_swap_wherever_the_bytes_lie(count, start):
-    tensor = torch.randn(count, generator=torch.Generator().manual_seed(0))
-    flipped, swapped = tensor.clone(), tensor.clone()
-    flipped.view(torch.int32)[count // 2] ^= 1
-    swapped[[0, -1]] = tensor[[-1, 0]]
-
-    def checksum(values, start):
-        padded = torch.cat([torch.ones(start // 4), values])
-        return storages.checksum(padded.untyped_storage(), start, padded.nbytes)
-
-    same = [
-        torch.equal(checksum(t, start), checksum(tensor, 0)) for t in (tensor, flipped, swapped)
-    ]
-    assert same == [True, False, False]
 
 
 def test_without_its_dispatch_key_recoup_reruns_blocks_and_then_leaves_pytorch_as_it_was():

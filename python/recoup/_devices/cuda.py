@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _engine
+from .._pytorch import checksums
 from . import headroom
 from .cuda_memory import CudaMemory
 from .device import Device, Room
@@ -33,6 +34,7 @@ class Cuda(Device):
         self.cuda = cuda
         self.ordinal = device.index or 0
         nothing = torch.empty(0, device=device)  # This starts CUDA, and with it the counters.
+        checksums.multipliers(device)  # Made now, so that no step is charged for them.
         self.memory = CudaMemory(cuda, self.ordinal)
         self._models: weakref.WeakSet[object] = weakref.WeakSet()
         super().__init__(device, self.new_ledger(nothing))

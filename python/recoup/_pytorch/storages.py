@@ -12,10 +12,6 @@ from . import private
 
 _PAGE_BYTES = 4096
 _KERNEL_ALIGNMENT_BYTES = 256
-_WORD_BYTES, _ROW_BYTES = 8, 8192
-#: Below this, columns are summed, so that the checksum fits a GPU's least allocation. Their number
-#: is a prime, so that they do not line up with the tensor's rows.
-_SMALL_BYTES, _SMALL_ROW_BYTES = 2**19, 31 * _WORD_BYTES
 
 
 def reinterpret(
@@ -106,27 +102,3 @@ def clear(tensor: Tensor) -> None:
     if type(tensor) is Tensor and tensor.layout == torch.strided:
         with private.no_dispatch():
             bytes_of(tensor.untyped_storage()).zero_()
-
-
-def checksum(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
-    """Of these bytes, without waiting for the device: sums of their words, and what is left."""
-    with private.no_dispatch():
-        data = bytes_of(storage)[start:end]
-        if start % _WORD_BYTES:
-            data = data.clone()
-        is_small = len(data) < _SMALL_BYTES
-        row_bytes = _SMALL_ROW_BYTES if is_small else _ROW_BYTES
-        whole = len(data) // row_bytes * row_bytes
-        if not whole:
-            return data.clone()
-        rows = data[:whole].view(torch.int64).view(-1, row_bytes // _WORD_BYTES)
-        sums = rows.sum(0 if is_small else 1).view(torch.uint8)
-        return torch.cat([sums, data[whole:]]) if whole < len(data) else sums
-
-
-def fingerprint(tensor: Tensor) -> int:
-    """The checksum of its whole storage, as a number. On a GPU this waits."""
-    storage = tensor.untyped_storage()
-    if tensor.is_cpu:
-        return _engine.checksum(private.storage_pointer(storage), storage.nbytes())
-    return 0 if tensor.is_meta else hash(tuple(checksum(storage, 0, storage.nbytes()).tolist()))

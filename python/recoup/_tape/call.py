@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import extensions, operators, private, storages, subclasses, weights
+from .._pytorch import checksums, extensions, operators, private, storages, subclasses, weights
 from .._ranks import sharding
 from .._ranks.votes import RerunVote
 from ..errors import RecoupError
@@ -273,7 +273,7 @@ class Call(_engine.Call):
 
     @private.untraced
     def checksum_on_device(self, storage: torch.UntypedStorage, ends: tuple[int, int]) -> object:
-        return 0 if storage.device.type == "meta" else storages.checksum(storage, *ends)
+        return 0 if storage.device.type == "meta" else checksums.checksum(storage, *ends)
 
     @private.untraced
     def compare(self, expected: object, found: object, what: str | None) -> bool:

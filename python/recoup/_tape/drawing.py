@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._devices.registry import device_for
-from .._pytorch import private, storages
+from .._pytorch import checksums, private, storages
 
 
 def default_generator(device: torch.device) -> torch.Generator | None:
@@ -70,7 +70,7 @@ class PrivateDrawing(Drawing):
     def draw(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         result, copy = self._run(args, kwargs or {})
         if self._has_moved():  # Going on from either state would repeat someone's numbers.
-            ours, theirs = (storages.fingerprint(g.get_state()) for g in (copy, self._generator))
+            ours, theirs = (checksums.fingerprint(g.get_state()) for g in (copy, self._generator))
             self._generator.manual_seed(hash((ours, theirs)))
         else:
             self._generator.set_state(copy.get_state())

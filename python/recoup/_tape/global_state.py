@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._devices.device import Device
-from .._pytorch import private, storages
+from .._pytorch import checksums, private, storages
 
 #: 624 words and a position.
 _TWISTER_BYTES = 2500
@@ -88,7 +88,7 @@ class GlobalState:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
             result = self._variables.copy().run(self._run_in_contexts, function)
             generator = self._device_generator
-            return result, 0 if generator is None else storages.fingerprint(generator.get_state())
+            return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
 
     def _run_in_contexts(self, function: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as stack:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._devices.device import Device
-from .._pytorch import moving, private, storages
+from .._pytorch import checksums, moving, private, storages
 from .homes import Home, Homes, is_on_host, view_like
 from .survey import Frozen, address
 
@@ -59,7 +59,7 @@ class Weight:
         """A write through `.data` shows only in the bytes, which `checks` compares."""
         in_slot = view_like(span, self._at_home)
         checks |= device.is_host and self.home.bytes <= _ALWAYS_CHECKED_BYTES
-        self._fingerprint = storages.fingerprint(in_slot) if checks and device.is_host else None
+        self._fingerprint = checksums.fingerprint(in_slot) if checks and device.is_host else None
         self._checksum = _checksum(in_slot) if checks and not device.is_host else None
         self._in_slot = in_slot
         self._point_to(in_slot)
@@ -112,13 +112,13 @@ class Weight:
             return True
         if _shows(tensor, in_slot):
             before = self._fingerprint
-            return before is not None and storages.fingerprint(in_slot) != before
+            return before is not None and checksums.fingerprint(in_slot) != before
         # Layerwise casting turns a weight into the compute dtype and back, with the same result.
         is_alike = _layout(tensor) == _layout(in_slot)
         if not is_alike or tensor.untyped_storage().nbytes() != self.home.bytes:
             return True
-        before = self._fingerprint or storages.fingerprint(in_slot)
-        return storages.fingerprint(tensor) != before
+        before = self._fingerprint or checksums.fingerprint(in_slot)
+        return checksums.fingerprint(tensor) != before
 
     def _point_to(self, data: Tensor) -> None:
         self.tensor.data = data
@@ -146,7 +146,7 @@ def note_writes(weights: list[Weight]) -> None:
 
 def _checksum(data: Tensor) -> Tensor:
     storage = data.untyped_storage()
-    return storages.checksum(storage, 0, storage.nbytes())
+    return checksums.checksum(storage, 0, storage.nbytes())
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

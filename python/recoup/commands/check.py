@@ -87,6 +87,9 @@ def execute(args: argparse.Namespace) -> int:
     for message in dict.fromkeys(message for trial in trials for message in trial.warnings):
         say(f"warning: {message}")
     say("\n".join(f"FAULT: {fault}" for fault in faults) or "No fault was found.")
+    if device.is_host:
+        reason = "PyTorch sees none" if not torch.cuda.is_available() else "--device names the CPU"
+        say(f"NO GPU WAS TESTED, since {reason}. All of the above ran on the CPU.")
     if args.json:
         found = {name: list(map(dataclasses.asdict, part)) for name, part in parts.items()}
         print(json.dumps(setup | {"faults": faults} | found, indent=2))
@@ -116,6 +119,7 @@ def _describe_setup(device: Device, dtype: torch.dtype, shape: Shape) -> dict[st
         "system": platform.platform(),
         "allocator": {name: os.environ[name] for name in variables if name in os.environ},
         "device": device.name(),
+        "gpu_tested": not device.is_host,
         "memory_bytes": device.total_bytes(),
         "dtype": str(dtype).removeprefix("torch."),
         "model": dataclasses.asdict(shape) | {"tokens": shape.tokens},

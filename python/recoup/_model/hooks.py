@@ -60,58 +60,59 @@ class BlockSite:
         self._block: Block | None = block
         self._module = module
         self._slot = slot
-        self._patch: Patch | None = None
-        self._seen: tuple[object, object] | None = None
+        #: The last runs the block. The others have been wrapped or replaced, and pass calls on.
+        self._patches: list[Patch] = []
         self._compiled = False
         self.refresh()
 
     def refresh(self) -> None:
-        """Follows a block that has been compiled or wrapped since."""
-        if self._seen is not None and all(
-            a is b for a, b in zip(self._seen, self._look(), strict=True)
-        ):
-            return
-        if self._patch is not None:
-            self._patch.undo()
+        """Stays outermost, whatever has compiled, wrapped or replaced the block's `forward`.
+
+        When diffusers takes a hook away it puts back the `forward` that it had found, and so drops
+        whatever was put on top of that.
+        """
         holder, name = self._find_outermost()
-        self._patch = patch_method(holder, name, self._run)
-        self._compiled = (holder, name) != (
-            self._module,
-            "forward",
-        ) or private.is_compiled_function(self._patch.previous)
-        self._seen = self._look()
+        found = vars(holder).get(name)
+        if self._patches and found is self._patches[-1].value:
+            return
+        if self._patches and self._patches[-1].in_place:
+            self._patches.pop().undo()
+        patch = next((p for p in self._patches if p.value is found), None) or self._add(
+            holder, name
+        )
+        self._patches = [*(other for other in self._patches if other is not patch), patch]
+        is_wrapped = holder is not self._module or name != "forward"
+        self._compiled = is_wrapped or private.is_compiled_function(patch.previous)
 
     def remove(self) -> None:
         self._block = None
-        if self._patch is not None:
-            self._patch.undo()
+        while self._patches:
+            self._patches.pop().undo()
 
     def give_way_to(self, managed: set[int]) -> None:
         """A fixed policy rebuilds a block all at once, so finer blocks that fill it take less."""
         if self._block is not None:
             self._block.holds_blocks = _is_filled_by(self._module, managed)
 
-    def _look(self) -> tuple[Any, object]:
-        entry = (
-            self._module
-            if self._slot is None
-            else private.children(self._slot[0]).get(self._slot[1])
-        )
-        return entry, vars(self._module).get(private.COMPILED_CALL)
-
     def _find_outermost(self) -> tuple[nn.Module, str]:
-        entry, compiled_call = self._look()
+        slot = self._slot
+        entry = None if slot is None else private.children(slot[0]).get(slot[1])
         while entry is not None and entry is not self._module and unwrap(entry) is self._module:
             if private.is_compiled_wrapper(entry):
                 return entry, "forward"
             entry = next(entry.children())
-        return self._module, "forward" if compiled_call is None else private.COMPILED_CALL
+        is_compiled = vars(self._module).get(private.COMPILED_CALL) is not None
+        return self._module, private.COMPILED_CALL if is_compiled else "forward"
 
-    @private.eager
-    def _run(self, method: Callable[..., Any], arguments: Arguments) -> Any:
-        if self._block is None:  # Something has wrapped the patch, and so keeps it in use.
-            return method(*arguments[0], **arguments[1])
-        return self._block.run(method, arguments, compiled=self._compiled)
+    def _add(self, holder: nn.Module, name: str) -> Patch:
+        @private.eager
+        def run(method: Callable[..., Any], arguments: Arguments) -> Any:
+            if self._block is None or patch is not self._patches[-1]:
+                return method(*arguments[0], **arguments[1])
+            return self._block.run(method, arguments, compiled=self._compiled)
+
+        patch = patch_method(holder, name, run)
+        return patch
 
 
 class ModelSite:
@@ -194,10 +195,17 @@ class ModelSite:
                 private.set_frame_compiler(compiler)
             if self._managed is None:
                 return self._run_step(method, arguments)
+            if not self._managed.depth:
+                self._refresh()
             return self._weights.run_model(functools.partial(self._run_step, method, arguments))
         finally:
             current.block_compiler = outer
             private.set_frame_compiler(compiler)
+
+    @private.untraced
+    def _refresh(self) -> None:
+        for block in self._blocks:
+            block.refresh()
 
     @private.eager
     def _run_step(self, method: Callable[..., Any], arguments: Arguments) -> Any:
@@ -242,8 +250,6 @@ class ModelSite:
         if not torch.is_grad_enabled() or private.is_transformed():
             return None
         take_over()  # The program may have imported another library since.
-        for block in self._blocks:
-            block.refresh()
         if private.backward_pass() >= 0 or (current.call is not None and not current.call.is_over):
             return None
         inputs = trees.tensors_in(arguments, [])

@@ -77,8 +77,9 @@ static recoup_fate choose_fate(const rc_tape *tape, recoup_id id, use how) {
 /* Until the call is over it is not known whether a source is needed, shared, or written to. */
 static bool must_offload_later(const rc_tape *tape, recoup_id id, use how) {
     if (how == SAVED_UNFINISHED || how == PASSED) return true;
+    uint64_t left_alone = tape->writes->watched & ~tape->writes->written;
     if (tape->graph.values[id].flags & RECOUP_ARGUMENT)
-        return !tape->is_planned || !(tape->writes->watched & rc_value_bit(id));
+        return !tape->is_planned || !(left_alone & rc_value_bit(id));
     return tape->cells.at[id].is_source && tape->wants_operations && !rc_tape_is_guided(tape, id);
 }
 

@@ -53,11 +53,19 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
     return RECOUP_OK;
 }
 
+/* A transfer of such an argument would race with the caller's write. */
+static bool may_yet_be_written(const rc_tape *tape, recoup_id id) {
+    const rc_cell *cell = &tape->cells.at[id];
+    uint64_t known = tape->writes->watched | tape->writes->written;
+    return tape->phase == RC_WATCHING && tape->meter && !(known & rc_value_bit(id)) &&
+           (tape->graph.values[id].flags & RECOUP_ARGUMENT) && cell->place.buffer;
+}
+
 static recoup_status start_late_offloads(rc_tape *tape) {
     bool has_moved = false;
     for (recoup_id id = 0; id < tape->graph.value_count; id++) {
         const rc_cell *cell = &tape->cells.at[id];
-        if (!cell->is_offloaded_later || cell->spare) continue;
+        if (!cell->is_offloaded_later || cell->spare || may_yet_be_written(tape, id)) continue;
         rc_cell_offload(tape, id);
         if (tape->writes->written & rc_value_bit(id)) {
             rc_cell_settle_out(tape, id);

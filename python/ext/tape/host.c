@@ -109,6 +109,8 @@ static bool is_changed(void *object) {
     buffer *self = object;
     long long before = self->version;
     self->version = tensor_version(self->tensor);
+    /* On a GPU a comparison is read after backward, and would raise for a write that is known. */
+    if (self->version != before) Py_CLEAR(self->checksum);
     int differs = has_other_bytes(self);
     if (differs < 0) ledger_stash_error(self->call->ledger);
     return differs != 0 || self->version != before;

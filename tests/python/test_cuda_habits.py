@@ -16,7 +16,6 @@ from recoup._devices import registry
 from recoup._devices.device import around_collections
 from recoup._devices.rocm import Rocm
 from recoup._pytorch import cuda_graphs
-from recoup._tape import drawing
 from recoup.errors import RecoupWarning
 from support import hazards
 from support.training import Training
@@ -183,12 +182,6 @@ def test_gpu_benchmark_runs_in_its_tiny_mode(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["gpu.py", "--tiny", "--steps", "1"])
     assert gpu.main() == 0
     assert capsys.readouterr().out.count("The budgets held.") == 2
-
-
-def test_a_device_without_an_index_draws_from_the_current_one(emulated, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    monkeypatch.setattr(drawing, "device_for", {torch.device("cuda", 1): emulated.device}.get)
-    assert drawing.default_generator(torch.device("cuda")) is emulated.device.generator()
 
 
 def test_a_loss_that_cannot_fit_after_shedding_runs_out_of_memory(emulated):

@@ -186,6 +186,7 @@ def test_function_that_depends_on_what_has_changed_is_an_error_in_any_step(anywh
         loss.backward()
 
 
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
 def test_function_that_initialises_itself_in_its_first_call_does_so():
     def scaled(x, scale):
         if not hasattr(scale, "is_ready"):

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import recoup
 from support.training import differences, train
 
+pytestmark = pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+
 WIDTH, TOKENS, DEPTH = 256, 1100, 4  # Weights pass 128 KiB, and activations 1 MiB.
 SETTINGS = {"auto": {}, "min": {"budget": "min", "offload": False}}
 

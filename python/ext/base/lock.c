@@ -110,3 +110,18 @@ int client_enter(Client *self) {
 int client_enter_nested(Client *self) {
     return ledger_enter_nested(self->ledger) < 0 ? -1 : leave_if_closed(self);
 }
+
+bool ledger_sheds_for_retry(Ledger *ledger) {
+    if (!PyErr_ExceptionMatches(TORCH(OutOfMemoryError)) ||
+        ledger->owner == PyThread_get_thread_ident())
+        return false;
+    pending_error pending = error_set_aside();
+    bool has_shed = false;
+    if (ledger_enter(ledger) == 0) {
+        has_shed = recoup_step_shed(ledger->ledger);
+        ledger_leave(ledger, RECOUP_OK);
+    }
+    error_take_back(pending);
+    if (has_shed) PyErr_Clear();
+    return has_shed;
+}

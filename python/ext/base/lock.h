@@ -58,6 +58,10 @@ bool ledger_try_enter(Ledger *ledger);
 /* For calls that touch no tape, and so may also be made from a hook during a re-run. */
 int ledger_enter_nested(Ledger *ledger);
 
+/* After a failure: whether that was for lack of memory, and the tapes could give some up. If so,
+ * the exception is cleared. A replay, which has entered the ledger, sheds by itself. */
+bool ledger_sheds_for_retry(Ledger *ledger);
+
 /* Runs the chore now if the ledger is free, or else as soon as it is. Raises nothing. */
 void ledger_do(Ledger *ledger, chore work);
 

@@ -21,7 +21,8 @@
     X(pack_other) X(note_saved) X(checksum_on_device) X(compare) X(audit) X(runner_for) \
     X(source_line) X(replay_guards) X(rerun) X(agree) X(explain) X(begin_backward) X(before_write) \
     X(copy_common) X(forget_saved) X(fall_back) X(note_written_weight) \
-    X(compile_context) X(note_reusable) X(reuse) X(rewind) X(draw) X(is_at_risk)
+    X(compile_context) X(note_reusable) X(reuse) X(rewind) X(draw) X(is_at_risk) \
+    X(convolutions_vary)
 
 // clang-format on
 

@@ -19,6 +19,7 @@ enum operator_trait {
     USES_ATOMICS = 1024,   /* on a GPU, so that its bits differ from one run to the next */
     IS_FUNCTION = 2048,    /* a whole autograd.Function */
     LEAVES_PADDING = 4096, /* in its result, which it never writes */
+    WRITES_EARLY = 8192,   /* to an argument, perhaps before it allocates */
 };
 
 typedef struct operator_info {
@@ -42,6 +43,11 @@ const operator_info *operator_of(PyObject *key);
 
 static inline bool is_collective(const operator_info *info) {
     return info->kind == RECOUP_OP_COLLECTIVE || info->kind == RECOUP_OP_REDUCE_SCATTER;
+}
+
+/* Whether it can be run again after it has run out of memory. */
+static inline bool may_run_twice(const operator_info *info) {
+    return !(info->traits & WRITES_EARLY);
 }
 
 static inline bool has_bit(uint64_t mask, Py_ssize_t position) {

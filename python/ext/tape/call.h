@@ -112,7 +112,8 @@ void call_end_replays(Call *call);
 /* Runs an operation, and records it. `kwargs` may be NULL. */
 PyObject *call_dispatch(Call *call, const operator_info *info, PyObject *args, PyObject *kwargs);
 
-/* Records `runner(*tensors)` as one operation, which `forward()` performs this time. */
+/* Records `runner(*tensors)` as one operation, which `forward()` performs this time. That gives
+ * a pair of lists, what the Function returned and what it saved, and `runner` both in one. */
 PyObject *call_function(Call *call, const operator_info *info, PyObject *forward, PyObject *runner,
                         PyObject *tensors, double flops_per_element);
 
@@ -158,9 +159,6 @@ int value_add(Call *call, recoup_id value, value_info info);
 
 /* Tells the observer, if there is one. `function` is the operator that made it, or None. */
 int value_observe(Call *call, recoup_id value, PyObject *function, const geometry *view);
-
-/* After a failure: whether that was for lack of memory, and the tapes could give some up. */
-bool call_makes_room(Call *call);
 
 /* Raises the error that the call's `explain` makes of these, and returns -1. Consumes `details`. */
 int call_fail(Call *call, const char *what, PyObject *details);

@@ -17,6 +17,7 @@ typedef struct dispatched {
     PyObject *runner;
     PyObject *forward; /* for an autograd.Function: what performs it now; else NULL */
     double flops_per_element;
+    Py_ssize_t returned_count; /* of a Function's results; the rest it has only saved */
     PyObject *key, *audited;   /* if it is being audited: its place, and the results' checksums */
     unsigned long long opaque; /* a bit for each output */
 } dispatched;
@@ -242,8 +243,9 @@ static int audit(dispatched *p) {
     PyObject *args = replay_arguments(p);
     if (!args) return -1;
     PyObject *kwargs = p->kwargs ? p->kwargs : Py_None;
-    do p->audited = METHOD(call, audit, p->runner, args, kwargs, written_tensor(p));
-    while (!p->audited && call_makes_room(call));
+    PyObject *is_foreign = p->info->traits & (IS_FUNCTION | IS_DECLARED) ? Py_True : Py_False;
+    do p->audited = METHOD(call, audit, p->runner, args, kwargs, written_tensor(p), is_foreign);
+    while (!p->audited && ledger_sheds_for_retry(call->ledger));
     Py_DECREF(args);
     return p->audited ? 0 : -1;
 }
@@ -334,9 +336,20 @@ static int find_must_match(const dispatched *p) {
     return take_truth(METHOD0(p->runner, is_at_risk));
 }
 
+/* Asked after the kernel, since cuDNN may just have changed to another engine. */
+static int find_varies(const dispatched *p) {
+    if (p->info->kind != RECOUP_OP_CONVOLUTION || p->call->is_host) return 0;
+    return take_truth(METHOD0(p->call, convolutions_vary));
+}
+
 /* Beside their result, attention kernels return seeds and padding that they never wrote. */
 static bool is_padded(const dispatched *p, const operand *output) {
     return p->info->kind == RECOUP_OP_ATTENTION && !output->is_written && output->position > 0;
+}
+
+/* A Function may save memory that it never wrote, as FlashAttention does with its random state. */
+static bool is_only_saved(const dispatched *p, const operand *output) {
+    return p->forward && output->position >= p->returned_count;
 }
 
 /* Returns a list with a checksum for each output, or None if none is wanted. */
@@ -346,7 +359,7 @@ static PyObject *checksum_outputs(dispatched *p) {
     PyObject *sums = PyList_New((Py_ssize_t)call->outputs.count);
     for (size_t i = 0; sums && i < call->outputs.count; i++) {
         const operand *o = call->outputs.at[i].tensor;
-        bool is_unsure = is_padded(p, o);
+        bool is_unsure = is_padded(p, o) || (is_only_saved(p, o) && !p->audited);
         PyObject *sum =
             is_unsure ? Py_NewRef(Py_None) : checksum_of_range(call, o->tensor, WHOLE_STORAGE);
         if (!sum || PyList_SetItem(sums, (Py_ssize_t)i, sum) < 0) {
@@ -379,7 +392,7 @@ static bool is_incomplete(const dispatched *p, const operand *output, bool is_bl
     for (size_t i = 0; call->checks_saves && i < call->inputs.count; i++)
         if (call->values.at[call->inputs.at[i].value].is_incomplete) return true;
     return (is_blank && !call->checks_saves) || (p->info->traits & LEAVES_PADDING) ||
-           is_padded(p, output);
+           is_padded(p, output) || is_only_saved(p, output);
 }
 
 static int note_outputs(dispatched *p, PyObject *sums) {
@@ -395,7 +408,7 @@ static int note_outputs(dispatched *p, PyObject *sums) {
                            .is_reusable = output->reusable,
                            .is_blank = is_blank,
                            .is_incomplete = is_incomplete(p, o, is_blank)};
-        info.must_match = p->forward || (p->must_match && !info.is_incomplete);
+        info.must_match = p->forward ? !is_only_saved(p, o) : p->must_match && !info.is_incomplete;
         PyObject *sum = sums == Py_None ? Py_None : PyList_GetItem(sums, (Py_ssize_t)i);
         if (sum != Py_None) info.checksum = Py_NewRef(sum);
         if (value_add(call, output->value, info) < 0 ||
@@ -413,7 +426,8 @@ static int report(dispatched *p, PyObject *tensors) {
                        ? count_flops(p, &call->operands.at[first_result].view)
                        : 0;
     int must_match = find_must_match(p);
-    if (must_match < 0) return -1;
+    int varies = must_match < 0 ? -1 : find_varies(p);
+    if (varies < 0) return -1;
     p->must_match = must_match;
     PyObject *sums = NULL;
     /* An audit's verdict is needed now. Other checksums can wait until the clock has stopped. */
@@ -428,10 +442,11 @@ static int report(dispatched *p, PyObject *tensors) {
     for (size_t i = 0; i < call->outputs.count; i++) {
         recoup_output *output = &call->outputs.at[i];
         output->reusable = is_reusable;
-        output->opaque |= has_bit(p->opaque, (Py_ssize_t)RC_MIN(i, (size_t)63));
+        output->opaque |= varies || has_bit(p->opaque, (Py_ssize_t)RC_MIN(i, (size_t)63));
         if (output->replaces != RECOUP_NONE)
             output->opaque |= call->values.at[output->replaces].is_opaque;
-        call->has_opaque |= output->opaque && !is_final;
+        bool is_seed = is_only_saved(p, output->tensor) && output->bytes <= COUNTER_BYTES;
+        call->has_opaque |= output->opaque && !is_final && !is_seed;
     }
     int status = ledger_enter(call->ledger);
     if (status == 0)
@@ -539,7 +554,7 @@ static void report_failure(dispatched *p) {
 
 /* An operation may have drawn its random numbers before it ran out of memory. */
 static bool may_retry(const dispatched *p) {
-    if (!call_makes_room(p->call)) return false;
+    if (!may_run_twice(p->info) || !ledger_sheds_for_retry(p->call->ledger)) return false;
     bool may_have_drawn = p->runner != p->info->callable;
     return !may_have_drawn || take_nothing(METHOD0(p->runner, rewind)) == 0;
 }
@@ -549,6 +564,7 @@ static PyObject *run_and_report(dispatched *p, bool wanted) {
     PyObject *result = run(p);
     while (!result && may_retry(p)) result = run(p);
     if (!result) report_failure(p);
+    if (result && p->forward) p->returned_count = PyList_Size(PyTuple_GetItem(result, 0));
     int32_t holds = call->hold_count;
     PyObject *tensors = result ? PyList_New(0) : NULL;
     if (!tensors || flatten_result(result, tensors) < 0 || report(p, tensors) < 0 ||

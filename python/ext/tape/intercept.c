@@ -1,6 +1,7 @@
 /* How operations reach a tape. This is the only file that knows. */
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
+#include "ext/tape/outside.h"
 
 /* Who hears of this thread's operations: a Call, or a function that runs them. Both are borrowed.
  */
@@ -11,10 +12,9 @@ typedef struct listener {
 } listener;
 
 static _Thread_local listener current;
-static PyObject *watcher; /* of operations that have no listener; guarded by the GIL */
 
-static bool is_compiling(void) {
-    PyObject *context = PyDict_GetItem(current.compiler_state, NAME(compile_context));
+static bool is_compiling(PyObject *compiler_state) {
+    PyObject *context = PyDict_GetItem(compiler_state, NAME(compile_context));
     return context && context != Py_None;
 }
 
@@ -25,10 +25,18 @@ static int is_meant_for_mode(const operator_info *info) {
     return take_truth(PyObject_CallNoArgs(TORCH(mode_count)));
 }
 
+static PyObject *run_unheard(const operator_info *info, PyObject *args, PyObject *kwargs) {
+    PyObject *compiler_state = PyObject_CallNoArgs(TORCH(compiler_state));
+    if (!compiler_state) return NULL;
+    bool is_watched = outside_is_watched() && !is_compiling(compiler_state);
+    Py_DECREF(compiler_state);
+    return is_watched ? outside_run(info, args, kwargs)
+                      : PyObject_Call(info->function, args, kwargs);
+}
+
 static PyObject *hand_over(const operator_info *info, PyObject *args, PyObject *kwargs) {
-    if (!current.object && watcher)
-        return CALL(watcher, info->function, args, kwargs ? kwargs : Py_None);
-    int passes = !current.object || is_compiling() ? 1 : is_meant_for_mode(info);
+    if (!current.object) return run_unheard(info, args, kwargs);
+    int passes = is_compiling(current.compiler_state) ? 1 : is_meant_for_mode(info);
     if (passes) return passes < 0 ? NULL : PyObject_Call(info->function, args, kwargs);
     if (PyObject_TypeCheck(current.object, binding.Call))
         return call_dispatch((Call *)current.object, info, args, kwargs);
@@ -40,7 +48,7 @@ static PyObject *kernel(PyObject *name, PyObject *args, PyObject *kwargs) {
     const operator_info *info = operator_of(name);
     if (kwargs && !PyDict_Size(kwargs)) kwargs = NULL;
     PyObject *result = info ? hand_over(info, args, kwargs) : NULL;
-    keys_switch(current.object || watcher);
+    keys_switch(current.object || outside_is_watched());
     return result;
 }
 
@@ -55,7 +63,7 @@ PyObject *intercept(PyObject *object, PyObject *function, PyObject *args, PyObje
     listener inner = {object, object ? PyObject_CallNoArgs(TORCH(compiler_state)) : NULL};
     if (object && !inner.compiler_state) return NULL;
     current = inner;
-    bool was_on = keys_switch(object || watcher);
+    bool was_on = keys_switch(object || outside_is_watched());
     PyObject *result = PyObject_Call(function, args, kwargs);
     keys_switch(was_on);
     current = outer;
@@ -74,21 +82,10 @@ static PyObject *listen(PyObject *module, PyObject *arguments) {
     return result;
 }
 
-/* The keys go off again at a thread's first operation without a watcher. */
-static PyObject *watch_operations(PyObject *module, PyObject *handler) {
-    (void)module;
-    PyObject *earlier = watcher;
-    watcher = handler == Py_None ? NULL : Py_NewRef(handler);
-    keys_switch(current.object || watcher);
-    Py_XDECREF(earlier);
-    Py_RETURN_NONE;
-}
-
 int add_intercept_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"make_kernel", make_kernel, METH_O, "What the dispatcher calls for the named operator."},
         {"listen", listen, METH_VARARGS, "Calls a function, with a handler for its operations."},
-        {"watch_operations", watch_operations, METH_O, "Sets the handler for all the others."},
         {0},
     };
     return add_key_functions(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);

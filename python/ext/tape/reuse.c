@@ -114,7 +114,7 @@ PyObject *reuse_in_compiled(Call *call, const operator_info *info, PyObject *arg
         return NULL;
     PyObject *result = PyObject_Call(info->callable, args, kwargs);
     int32_t holds = call->hold_count;
-    while (!result && !is_random && call_makes_room(call))
+    while (!result && !is_random && may_run_twice(info) && ledger_sheds_for_retry(call->ledger))
         result = PyObject_Call(info->callable, args, kwargs);
     if (result && (report(call, info, args, is_random ? Py_None : result) < 0 ||
                    (call->hold_count != holds && reuse_note(call, number, args, result) < 0)))

@@ -1,6 +1,8 @@
 /* The Python face of a ledger. */
 #include "ext/base/device.h"
+#include "ext/base/keys.h"
 #include "ext/tape/call.h"
+#include "ext/tape/outside.h"
 
 static PyObject *ledger_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     (void)kwargs;
@@ -55,22 +57,15 @@ static PyObject *forward_done(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     Py_RETURN_NONE;
 }
 
-static PyObject *shed(PyObject *object, PyObject *Py_UNUSED(nothing)) {
-    Ledger *self = (Ledger *)object;
-    if (self->owner == PyThread_get_thread_ident()) Py_RETURN_FALSE; /* a replay sheds by itself */
-    if (ledger_enter(self) < 0) return NULL;
-    bool has_freed = recoup_step_shed(self->ledger);
-    ledger_leave(self, RECOUP_OK);
-    return PyBool_FromLong(has_freed);
+static PyObject *watch_outside(PyObject *object, PyObject *drawing) {
+    if (outside_watch((Ledger *)object, drawing) < 0) return NULL;
+    keys_switch(true);
+    Py_RETURN_NONE;
 }
 
-/* Returns whether it is worth calling again. */
-static PyObject *make_room(PyObject *object, PyObject *Py_UNUSED(nothing)) {
-    Ledger *self = (Ledger *)object;
-    if (!ledger_try_enter(self)) Py_RETURN_TRUE;
-    bool is_worth_it = recoup_step_make_room(self->ledger, 0);
-    ledger_leave(self, RECOUP_OK);
-    return PyBool_FromLong(is_worth_it);
+/* The keys go off again at each thread's next operation. */
+static PyObject *stop_watching_outside(PyObject *object, PyObject *Py_UNUSED(nothing)) {
+    return outside_stop_watching((Ledger *)object) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 /* Returns the step's peak, or None if no step has ended. */
@@ -86,8 +81,8 @@ static PyObject *end_step(PyObject *object, PyObject *Py_UNUSED(nothing)) {
 
 static PyMethodDef ledger_methods[] = {
     {"forward_done", forward_done, METH_NOARGS, NULL},
-    {"shed", shed, METH_NOARGS, NULL},
-    {"make_room", make_room, METH_NOARGS, NULL},
+    {"watch_outside", watch_outside, METH_O, NULL},
+    {"stop_watching_outside", stop_watching_outside, METH_NOARGS, NULL},
     {"end_step", end_step, METH_NOARGS, NULL},
     {0},
 };

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _engine
-from .._pytorch import checksums
+from .._pytorch import checksums, cudnn
 from . import headroom
 from .cuda_memory import CudaMemory
 from .device import Device, Room
@@ -92,4 +92,5 @@ class Cuda(Device):
 
     def tunes_convolutions(self) -> bool:
         # Each thread times cuDNN's algorithms for itself, and backward has a thread of its own.
-        return bool(torch.backends.cudnn.benchmark and torch.backends.cudnn.enabled)
+        is_timed = bool(torch.backends.cudnn.benchmark and torch.backends.cudnn.enabled)
+        return is_timed or self.device in cudnn.short_of_workspace

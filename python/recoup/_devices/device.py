@@ -67,6 +67,8 @@ class Device:
     is_host = False
     #: Whether it can offload to pinned memory.
     has_host_tier = False
+    #: Whether it is a GPU that works in the host's RAM, so that moving bytes there frees nothing.
+    is_integrated = False
 
     def __init__(self, device: torch.device, ledger: _engine.Ledger) -> None:
         self.device = device

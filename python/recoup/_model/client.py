@@ -11,7 +11,6 @@ from .._devices.device import Device, Room, Tier
 from .._ranks import ranks
 from ..errors import BudgetError
 from ..settings import POLICIES, Budget, Settings, format_bytes, round_up_as_shown
-from . import outside
 
 #: As in `recoup_budget_kind` of recoup.h.
 BUDGET_KINDS = {"min": 0, "extra": 1, "total": 2, "share": 2, "auto": 3}
@@ -65,7 +64,7 @@ class Client:
     def close(self) -> None:
         self.device.listeners.pop(self, None)
         self.native.close()
-        outside.stop_watching(self.device)
+        self.device.ledger.stop_watching_outside()
 
     def set_budget(self, budget: Budget) -> None:
         self._budget = budget
@@ -153,7 +152,7 @@ class Client:
 
     def _after_step(self) -> None:
         self.has_moved_on, self._is_in_step = True, False
-        outside.stop_watching(self.device)
+        self.device.ledger.stop_watching_outside()
         while (notice := self.native.notice()) is not None:
             kind, cause = notice
             if kind == _TIER_FAILED:

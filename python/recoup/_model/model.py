@@ -15,10 +15,9 @@ from .._pytorch import private, subclasses
 from .._ranks import sharding
 from .._ranks.ranks import warn_once
 from .._ranks.votes import Ranks
-from .._tape import raw_access
+from .._tape import drawing, raw_access
 from .._tape.audits import Audits
 from ..settings import Budget, Settings
-from . import outside
 from .client import Client, Needs
 from .placement import Placement
 
@@ -87,7 +86,7 @@ class ManagedModel:
 
     def _watch_outside(self, device: Device) -> None:
         if self.settings.policy == "auto" and not device.is_host and not device.is_capturing():
-            outside.watch(device)
+            device.ledger.watch_outside(drawing.for_retry)
 
     def _begin_step(self, client: Client, input_bytes: int) -> None:
         training = self._training

@@ -13,7 +13,7 @@ import torch
 
 from .. import _engine
 from ..errors import ArgumentError
-from . import private
+from . import cudnn, private
 
 
 class Trait(enum.IntFlag):
@@ -32,6 +32,7 @@ class Trait(enum.IntFlag):
     USES_ATOMICS = 1024
     IS_FUNCTION = 2048
     LEAVES_PADDING = 4096
+    WRITES_EARLY = 8192
 
 
 class Kind(enum.IntEnum):
@@ -71,6 +72,8 @@ _UNDECLARED_VIEWS = aten("_unsafe_view unsafe_split unsafe_split_with_sizes unsa
 # These may give the tensor other memory, unlike the rest that change a view in place.
 _RESIZES = aten("resize_ resize_as_")
 
+# Quantised layers call these outside their Functions too, where no input needs a gradient.
+_QUANTISED_MATMULS = ("bitsandbytes::gemm_4bit", "quanto::qbytes_mm")
 # For each: the argument, and its dimension, that with the result's size gives the FLOPs.
 _MATMULS = {
     "aten::mm": (0, -1),
@@ -82,9 +85,7 @@ _MATMULS = {
     "aten::_scaled_mm_v2": (0, -1),
     "aten::_grouped_mm": (0, -1),
     "aten::_int_mm": (0, -1),
-    # Quantised layers call these outside their Functions too, where no input needs a gradient.
-    "bitsandbytes::gemm_4bit": (0, -1),
-    "quanto::qbytes_mm": (0, -1),
+    **dict.fromkeys(_QUANTISED_MATMULS, (0, -1)),
 }
 _CONVOLUTIONS = aten("convolution _convolution cudnn_convolution mkldnn_convolution")
 _ATTENTION_HEADS_FIRST = aten(
@@ -94,17 +95,12 @@ _ATTENTION_HEADS_FIRST = aten(
 )
 _ATTENTION_TOKENS_FIRST = aten("_flash_attention_forward _efficient_attention_forward")
 # Their forward passes use no atomics, and draw only from PyTorch's generator.
-_LIBRARY_ATTENTION = frozenset(
-    {
-        "flash_attn::_flash_attn_forward",
-        "flash_attn::_flash_attn_varlen_forward",
-        "flash_attn_3::_flash_attn_forward",
-        "flash_attn_3::fwd",
-        "xformers_flash::flash_fwd",
-        "xformers_flash3::flash_fwd",
-        "mslk_flash::flash_fwd",
-        "aten::_efficient_attention_forward",  # xformers calls it inside a Function
-    }
+# Builds on the Hub have a hash in their namespace, as in `_flash_attn2_cuda_a511a4c`.
+_LIBRARY_ATTENTION = re.compile(
+    r"\w*flash_attn\w*::(_flash_attn_forward|_flash_attn_varlen_forward)"
+    r"|\w*flash_attn_?3\w*::fwd"
+    r"|(xformers_flash|xformers_flash3|mslk_flash)::flash_fwd"
+    r"|aten::_efficient_attention_forward"  # xformers calls it inside a Function
 )
 
 # Their results hold whatever was in the memory.
@@ -118,10 +114,11 @@ _BATCH_NORMS = aten("native_batch_norm cudnn_batch_norm miopen_batch_norm")
 _RUNNING_STATISTICS, _TRAINING = 0b11000, 5
 
 _OVERWRITES = aten("copy_ index_copy_")
-# On a GPU they add in whatever order their threads arrive.
+# On a GPU they add in whatever order their threads arrive, and `topk` may break ties in that way.
 _ATOMICS = aten(
     """index_add index_add_ index_reduce index_reduce_ scatter_add scatter_add_ scatter_reduce
-    scatter_reduce_ index_put index_put_ _index_put_impl_ put put_ cumsum cumsum_ bincount histc"""
+    scatter_reduce_ index_put index_put_ _index_put_impl_ put put_ cumsum cumsum_ bincount histc
+    topk"""
 )
 
 # With the pointwise operators, the ones that give the same bits each time on every device.
@@ -134,7 +131,7 @@ _REPEATABLE = (
         """cat stack repeat flip roll constant_pad_nd index index_select gather embedding tril triu
         tril_ triu_ slice_scatter select_scatter pixel_shuffle pixel_unshuffle im2col
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-        replication_pad3d _unsafe_index complex polar sort topk """
+        replication_pad3d _unsafe_index complex polar sort """
         # Activations and arithmetic that not every release tags as pointwise.
         """gelu gelu_ silu silu_ mish mish_ relu relu_ elu elu_ celu leaky_relu leaky_relu_ glu
         hardtanh hardtanh_ hardswish hardswish_ hardsigmoid softplus threshold _prelu_kernel where
@@ -165,7 +162,7 @@ _COLLECTIVE_NAMESPACES = frozenset(
 # Indexing is tagged as dynamic for the sake of boolean masks, which sizes alone give away.
 _DYNAMIC = aten("nonzero masked_select _local_scalar_dense _unique2 unique_dim unique_consecutive")
 
-_declared: set[str] = set(_LIBRARY_ATTENTION)
+_declared: set[str] = set()
 
 
 def declare_repeatable(operator: object) -> None:
@@ -185,11 +182,11 @@ def declare_repeatable(operator: object) -> None:
     _engine.forget_operators()
 
 
-def is_convolution(kernel: Callable[..., Any]) -> bool:
-    return any(
-        kernel is private.kernel(getattr(torch.ops.aten, name.removeprefix("aten::")).default)
-        for name in _CONVOLUTIONS
-    )
+@functools.cache
+def _kernel(operator: Any) -> Callable[..., Any]:
+    name, kernel = private.operator_name(operator), private.kernel(operator)
+    is_convolution = name in _CONVOLUTIONS or name == "aten::convolution_backward"
+    return cudnn.watched(kernel) if is_convolution else kernel
 
 
 @private.untraced
@@ -199,7 +196,7 @@ def describe(operator: Any) -> Description:
         return operator
     if isinstance(operator, str):
         operator = private.operator_named(operator)
-    plain = Description(operator, private.kernel(operator), zlib.crc32(str(operator).encode()))
+    plain = Description(operator, _kernel(operator), zlib.crc32(str(operator).encode()))
     schema = private.schema(operator)
     if schema is None:
         return plain
@@ -233,7 +230,7 @@ def parameters_of(operator: Any) -> tuple[Callable[..., Any], list[str], dict[st
     """Its kernel, the names of its parameters, and their defaults."""
     parameters = private.schema(operator).arguments
     defaults = {p.name: p.default_value for p in parameters}
-    return private.kernel(operator), list(defaults), defaults
+    return _kernel(operator), list(defaults), defaults
 
 
 @functools.cache
@@ -253,7 +250,7 @@ def _is_written(name: str, argument: Any) -> bool:
 
 def _traits(operator: Any, name: str, schema: Any) -> Trait:
     traits = Trait(0)
-    if name in _declared:
+    if name in _declared or name in _QUANTISED_MATMULS or _LIBRARY_ATTENTION.fullmatch(name):
         traits |= Trait.IS_DECLARED | Trait.IS_REPEATABLE | Trait.MAY_DRAW
     if name in _REPEATABLE or (name.startswith("aten::") and torch.Tag.pointwise in operator.tags):
         traits |= Trait.IS_REPEATABLE
@@ -271,6 +268,10 @@ def _traits(operator: Any, name: str, schema: Any) -> Trait:
         traits |= Trait.OVERWRITES
     if name in _ATOMICS:
         traits |= Trait.USES_ATOMICS
+    # The operators of aten that are listed here allocate first, and then write in one kernel.
+    is_known = name.startswith("aten::") and traits & (Trait.IS_REPEATABLE | Trait.USES_ATOMICS)
+    if not is_known and any(_is_written(name, argument) for argument in schema.arguments):
+        traits |= Trait.WRITES_EARLY
     return traits
 
 
@@ -281,7 +282,7 @@ def _kind(name: str) -> tuple[Kind, int, int]:
         return Kind.CONVOLUTION, 1, 0
     if name in _ATTENTION_HEADS_FIRST:
         return Kind.ATTENTION, 1, -2
-    if name in _ATTENTION_TOKENS_FIRST or name in _LIBRARY_ATTENTION:
+    if name in _ATTENTION_TOKENS_FIRST or _LIBRARY_ATTENTION.fullmatch(name):
         return Kind.ATTENTION, 1, -3
     if name.partition("::")[0] in _COLLECTIVE_NAMESPACES:
         return Kind.REDUCE_SCATTER if "reduce_scatter" in name else Kind.COLLECTIVE, -1, 0

@@ -114,6 +114,14 @@ def has_function_modes() -> bool:
     )
 
 
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` or `with device:` has set. Backward does not inherit it."""
+    if not _C._len_torch_function_stack():
+        return None
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if type(mode).__name__ == "DeviceContext"), None)
+
+
 def without_modes_guards(operator: Any) -> tuple[Any, Any, Any]:
     """A mode switches off keys that kernels count on: those that resolve lazy conjugation and
     negation, and, in a foreach operator, the one that moves versions on."""
@@ -268,8 +276,19 @@ def is_transformed() -> bool:
 Setting = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
-def _flag(name: str) -> Setting:
-    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")
+def _flags(names: str) -> list[Setting]:
+    """Those that this release has. Each is `name`, or `getter:setter` where the two differ."""
+    pairs = (name.partition(":")[::2] for name in names.split())
+    return [
+        (getattr(_C, f"_get_{getter}"), _spreading(getattr(_C, f"_set_{setter or getter}")))
+        for getter, setter in pairs
+        if hasattr(_C, f"_get_{getter}")
+    ]
+
+
+def _spreading(put: Callable[..., None]) -> Callable[[Any], None]:
+    """Newer releases have two values under the name of a reduced-precision setting."""
+    return lambda value: put(*value) if isinstance(value, tuple) else put(value)
 
 
 def _precision(backend: str, operation: str) -> Setting:
@@ -282,26 +301,27 @@ def _precision(backend: str, operation: str) -> Setting:
 def kernel_settings(device_type: str) -> Sequence[Setting]:
     settings: list[Setting] = [(torch.get_default_dtype, torch.set_default_dtype)]
     if device_type == "cuda":
-        backend, flags = "cuda", ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"]
+        backend = "cuda"
+        settings += _flags(
+            """cudnn_enabled cudnn_benchmark cudnn_deterministic cudnn_depthwise_kernel
+            cublas_allow_fp16_reduced_precision_reduction cublas_allow_fp16_accumulation
+            cublas_allow_bf16_reduced_precision_reduction blas_preferred_backend"""
+        )
     else:
-        backend, flags = "mkldnn", ["mkldnn_enabled"]
+        backend = "mkldnn"
+        settings += _flags("mkldnn_enabled cpu_allow_fp16_reduced_precision_reduction")
         settings.append((torch.get_num_threads, torch.set_num_threads))  # The order of sums.
     if hasattr(_C, "_get_fp32_precision_getter"):
-        settings += [_precision(backend, "matmul"), _precision(backend, "conv")]
-    else:
-        flags += ["float32_matmul_precision", "cudnn_allow_tf32"]
-    return settings + [_flag(name) for name in flags]
+        return [*settings, _precision(backend, "matmul"), _precision(backend, "conv")]
+    return settings + _flags("float32_matmul_precision cudnn_allow_tf32")
 
 
-ATTENTION_SETTINGS: Sequence[Setting] = [
-    (getattr(_C, f"_get_{getter}_sdp_enabled"), getattr(_C, f"_set_sdp_use_{setter}"))
-    for getter, setter in [
-        ("flash", "flash"),
-        ("mem_efficient", "mem_efficient"),
-        ("math", "math"),
-        ("cudnn", "cudnn"),
-    ]
-]
+#: They choose the operators behind `scaled_dot_product_attention`, so only Python depends on them.
+ATTENTION_SETTINGS: Sequence[Setting] = _flags(
+    """flash_sdp_enabled:sdp_use_flash mem_efficient_sdp_enabled:sdp_use_mem_efficient
+    math_sdp_enabled:sdp_use_math cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3
+    sdp_priority_order math_sdp_allow_fp16_bf16_reduction"""
+)
 
 # --- torch.compile -------------------------------------------------------------------------------
 
@@ -315,9 +335,8 @@ _WHY_NOT_TRACED = (
 )
 
 
-def compiler_state() -> dict[str, Any]:
-    """This thread's. Its `compile_context` is set while torch.compile is tracing or compiling."""
-    return vars(torch._guards._TLS)
+#: Returns this thread's. Its `compile_context` is set while torch.compile is tracing or compiling.
+compiler_state: Callable[[], Any] = functools.partial(vars, torch._guards._TLS)
 
 
 def needs_one_graph(compiler: object) -> bool:

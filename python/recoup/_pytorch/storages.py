@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -98,7 +99,28 @@ def address(tensor: Tensor) -> int:
     return private.storage_pointer(tensor.untyped_storage())
 
 
+_fill_bytes = itertools.cycle(range(1, 256))
+
+
+def scramble_after_freeing(tensors: list[Tensor]) -> None:
+    """Empties the list, and fills the memory that this frees with other bytes than it had.
+
+    An allocator hands out first what was freed last. So a kernel that leaves a result unwritten
+    would seem to give the same bytes twice. The tensors themselves may be someone else's too.
+    """
+    with private.no_dispatch():
+        sizes = [(t.untyped_storage().nbytes(), t.device) for t in tensors if _has_storage(t)]
+        tensors.clear()
+        byte = next(_fill_bytes)
+        tensors += [torch.full([size], byte, dtype=torch.uint8, device=d) for size, d in sizes]
+        tensors.clear()
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided
+
+
 def clear(tensor: Tensor) -> None:
-    if type(tensor) is Tensor and tensor.layout == torch.strided:
+    if _has_storage(tensor):
         with private.no_dispatch():
             bytes_of(tensor.untyped_storage()).zero_()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from .._ranks import ranks
+
 #: With `verify="sometimes"`, one block is checked in one step out of this many.
 _VERIFY_PERIOD = 32
 _MOST_VERDICTS = 200_000
@@ -19,12 +21,23 @@ class Audits:
             weakref.WeakKeyDictionary()
         )
         self._steps = 0
+        self._warned: set[str] = set()
         self._block_count = 1
 
     def begin_step(self) -> None:
         self._steps += 1
         if len(self.verdicts) > _MOST_VERDICTS:
             self.verdicts.clear()
+
+    def warn_of_slower_way(self, title: str, topic: str, cause: str) -> None:
+        """Once for each topic, since what holds for one block mostly holds for its like."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            ranks.warn_once(
+                f"slower/{topic}",
+                f"{title} is run again in backward from now on, as by PyTorch's checkpoint and no "
+                f"faster, and so is any block like it. The cause: {cause}",
+            )
 
     def verifies(self, block: int, is_new: bool) -> bool:
         self._block_count = max(self._block_count, block + 1)

@@ -23,8 +23,8 @@ from ..errors import RecoupError
 from . import messages
 from .audits import Audits
 from .checks import Checks
-from .drawing import Drawing, PrivateDrawing, default_generator
-from .global_state import KernelSettings
+from .drawing import Drawing, PrivateDrawing, arguments_by_name, generator_of
+from .global_state import Autocast, KernelSettings
 from .habits import Habits
 from .mode import outer_modes
 from .origins import LIBRARY_FOLDERS, Notes
@@ -118,6 +118,8 @@ class Call(_engine.Call):
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
         is_alone = not (communicates or self._habits.nested_units)
         standby, self._standby = self._standby, None
+        if falls_back and not self._habits.falls_back:
+            self.audits.warn_of_slower_way(self.owner.title, "cache", messages.FILLS_CACHE)
         pytorch_would = self.is_checkpointed or self.holds_checkpoint
         if standby is not None and (
             falls_back or pytorch_would or (is_alone and not wrote_argument)
@@ -216,19 +218,15 @@ class Call(_engine.Call):
         self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
     ) -> Callable[..., Any]:
         """What replays an operator that may draw random numbers."""
-        kernel, names, defaults = operators.parameters_of(operator)
-        given = defaults | dict(zip(names, args, strict=False)) | (kwargs or {})
-        if not given.get("dropout_p", True):
+        kernel = operators.parameters_of(operator)[0]
+        given = arguments_by_name(operator, args, kwargs)
+        if (generator := generator_of(given)) is None:
             return kernel
-        generator = given.get("generator")
-        if generator is not None:
-            if self.again is not None:
-                self.again.tensors.add_generator(generator)
-        else:
-            devices = (value.device for value in args if isinstance(value, Tensor))
-            generator = default_generator(given.get("device") or next(devices, torch.device("cpu")))
-        if generator is None:
-            return kernel
+        if self.again is not None and given.get("generator") is not None:
+            self.again.tensors.add_generator(generator)
+        # Replays run without autocast. Another library's operator may call `F.linear` under it.
+        if operator.namespace != "aten" and torch.is_autocast_enabled(self.device.autocast_type):
+            kernel = Autocast(self.device.autocast_type).around(kernel)
         # A mode would come after the copy, and may seed the generator first.
         is_private = operators.takes_generator(operator) and not self.modes
         return (PrivateDrawing if is_private else Drawing)(kernel, generator)
@@ -240,13 +238,16 @@ class Call(_engine.Call):
         args: list[Any],
         kwargs: dict[str, Any] | None,
         written: Tensor | None,
+        is_foreign: bool,
     ) -> list[object]:
-        """Replays an operation before it runs: the checksums of what it wrote, then returned."""
+        """Replays an operation before it runs: the checksums of what it wrote, then returned.
+
+        `is_foreign` says that it is not PyTorch's own, and so may leave a result unwritten.
+        """
         if self.settings.have_changed():  # Replays run under those that the block began with.
             return []
-        if self.device.tunes_convolutions() and operators.is_convolution(runner):
-            return []
-        with private.no_dispatch() if self.modes else contextlib.nullcontext():
+        unseen = private.no_dispatch() if self.modes else contextlib.nullcontext()
+        with unseen, private.no_autocast():
             if written is not None:
                 copy = storages.copy_storage(written)
                 args = [_moved(argument, written, copy) for argument in args]
@@ -257,7 +258,17 @@ class Call(_engine.Call):
             except Exception:
                 return []
             first = None if written is None else self.storage_checksum(copy)
-            return [first, *map(self.storage_checksum, _engine.flatten(results))]
+            results = _engine.flatten(results)
+            found = [first, *map(self.storage_checksum, results)]
+            if is_foreign:
+                storages.scramble_after_freeing(results)
+            return found
+
+    @private.untraced
+    def convolutions_vary(self) -> bool:
+        varies = self.device.tunes_convolutions()
+        self._habits.is_unrepeatable |= varies
+        return varies
 
     @private.untraced
     def source_line(self) -> tuple[str, int] | None:
@@ -358,7 +369,9 @@ class Call(_engine.Call):
                     raise
                 continue
             # The library copies what it has once lost, so that needs no re-run next time.
-            self._habits.falls_back |= cause is not None and problem != "lost"
+            if cause is not None and problem != "lost":
+                self._habits.falls_back = True
+                self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
             self._habits.needs_hooks = with_hooks
             made = {t.untyped_storage() for t in saved if t.layout == torch.strided}
             self.note_rerun(sum(storage.nbytes() for storage in made))

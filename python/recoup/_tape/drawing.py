@@ -7,19 +7,38 @@ from typing import Any
 
 import torch
 
-from .._devices.registry import device_for
-from .._pytorch import checksums, private, storages
+from .._pytorch import checksums, operators, private, storages
 
 
-def default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type == "cpu":
-        return torch.default_generator
-    if device.type == "meta":
+def arguments_by_name(
+    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> dict[str, Any]:
+    _, names, defaults = operators.parameters_of(operator)
+    return defaults | dict(zip(names, args, strict=False)) | (kwargs or {})
+
+
+def generator_of(given: dict[str, Any]) -> torch.Generator | None:
+    """The one that an operator draws from, given its arguments by name. None if it does not."""
+    if not given.get("dropout_p", True):
         return None
-    if device.index is None:
-        device = torch.device(device.type, torch.get_device_module(device).current_device())
-    found = device_for(device)
-    return None if found is None else found.generator()
+    if isinstance(generator := given.get("generator"), torch.Generator):
+        return generator
+    devices = (value.device for value in given.values() if isinstance(value, torch.Tensor))
+    device = given.get("device") or next(devices, torch.device("cpu"))
+    if device.type != "cuda":
+        return torch.default_generator if device.type == "cpu" else None
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return torch.cuda.default_generators[index]
+
+
+@private.untraced
+def for_retry(
+    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> Drawing | None:
+    """What rewinds the generator, should this operation outside any tape have to run again."""
+    generator = generator_of(arguments_by_name(operator, args, kwargs))
+    return None if generator is None else Drawing(operator, generator)
 
 
 class Drawing:
@@ -43,9 +62,6 @@ class Drawing:
     @private.untraced
     def is_at_risk(self) -> bool:
         """Whether it has drawn, so that another thread could give a replay other numbers."""
-        return self._has_moved()
-
-    def _has_moved(self) -> bool:
         present = self._generator.get_state().untyped_storage()
         return not storages.is_same_memory(present, self._state.untyped_storage())
 
@@ -69,7 +85,7 @@ class PrivateDrawing(Drawing):
     @private.untraced
     def draw(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
         result, copy = self._run(args, kwargs or {})
-        if self._has_moved():  # Going on from either state would repeat someone's numbers.
+        if super().is_at_risk():  # Going on from either state would repeat someone's numbers.
             ours, theirs = (checksums.fingerprint(g.get_state()) for g in (copy, self._generator))
             self._generator.manual_seed(hash((ours, theirs)))
         else:

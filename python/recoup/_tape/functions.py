@@ -25,6 +25,8 @@ from .module_state import ModuleState
 #: Their Functions manage the graph, weights or compiled code, and compute nothing themselves.
 _FRAMEWORKS = ("torch.", "recoup.", "deepspeed.")
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, slice)
+#: What a Function returned, and what it saved.
+_Outputs = tuple[list[Tensor], list[Tensor]]
 
 
 @private.eager
@@ -83,7 +85,7 @@ def _prepare(call: Call, cls: type, arguments: trees.Arguments) -> Callable[[], 
         outcome: list[Any] = []
         saves: list[_Save] = []
 
-        def forward() -> list[Tensor]:
+        def forward() -> _Outputs:
             saves.clear()  # It is called again if it runs out of memory.
             outcome.append(_apply_collecting(cls, arguments, saves))
             return _outputs(outcome[0], saves)
@@ -142,9 +144,13 @@ def _apply_collecting(cls: type, arguments: trees.Arguments, saves: list[_Save])
         return private.apply_function(cls, *arguments[0], **arguments[1])
 
 
-def _outputs(result: Any, saves: list[_Save]) -> list[Tensor]:
+def _outputs(result: Any, saves: list[_Save]) -> _Outputs:
     saved = [save.tensor for save in saves if not isinstance(save.tensor, nn.Parameter)]
-    return [t for t in subclasses.plain_tensors_in((result, saved)) if _is_dense(t)]
+    return _dense_tensors_in(result), _dense_tensors_in(saved)
+
+
+def _dense_tensors_in(tree: Any) -> list[Tensor]:
+    return list(filter(_is_dense, subclasses.plain_tensors_in(tree)))
 
 
 class _Runner:
@@ -168,7 +174,9 @@ class _Runner:
                     result, _ = self._global_state.run(
                         lambda: _apply_collecting(self._cls, arguments, saves)
                     )
-                return [private.make_alias(Tensor, t) for t in _outputs(result, saves)]
+                return [
+                    private.make_alias(Tensor, t) for part in _outputs(result, saves) for t in part
+                ]
             finally:
                 for save in saves:  # A saved result and its node hold each other.
                     save.tensor = None
@@ -183,7 +191,7 @@ class _FirstCall:
     def __init__(self, call: Call, arguments: trees.Arguments) -> None:
         self._call = call
         self._arguments = arguments
-        given = list(filter(_is_dense, subclasses.plain_tensors_in(arguments)))
+        given = _dense_tensors_in(arguments)
         self._given = {tensor.untyped_storage() for tensor in given}
         self._made: set[weakref.ref[torch.UntypedStorage]] = set()
         self._exposed: list[tuple[Tensor, object]] = []
@@ -201,7 +209,7 @@ class _FirstCall:
             )
         finally:
             current.watcher = outer
-        call, results = self._call, filter(_is_dense, subclasses.plain_tensors_in(result))
+        call, results = self._call, _dense_tensors_in(result)
         new = [tensor for tensor in results if tensor.untyped_storage() not in self._given]
         if not (new and self._is_clean) or not all(
             call.compare(before, call.checksum(tensor), None) for tensor, before in self._exposed

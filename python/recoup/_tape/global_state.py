@@ -44,6 +44,29 @@ class KernelSettings:
             yield
 
 
+class Autocast:
+    """As it is now, on the CPU and on one kind of device."""
+
+    __slots__ = ("_caches_casts", "_states")
+
+    def __init__(self, device_type: str) -> None:
+        self._states = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in {"cpu", device_type}
+        ]
+        self._caches_casts = torch.is_autocast_cache_enabled()
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @private.eager
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for kind, dtype, enabled in self._states:
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
+                return function(*args, **kwargs)
+
+        return call
+
+
 class GlobalState:
     """All that a block's Python is known to depend on, beyond its arguments."""
 
@@ -54,11 +77,8 @@ class GlobalState:
         self._generators = {torch.default_generator, self._device_generator}
         self._random_states = [(put, get()) for get, put in self._random_sources()]
         self._settings = KernelSettings([*device.kernel_settings, *private.ATTENTION_SETTINGS])
-        self._autocasts = [
-            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in {"cpu", device.autocast_type}
-        ]
-        self._caches_casts = torch.is_autocast_cache_enabled()
+        self._autocast = Autocast(device.autocast_type)
+        self._default_device = private.default_device()
         self._variables = contextvars.copy_context()
         self._managers = [make() for make in contexts]
 
@@ -84,9 +104,10 @@ class GlobalState:
                 stack.callback(put, get())
             self.rewind()
             stack.enter_context(self._settings.imposed())
-            for kind, dtype, enabled in self._autocasts:
-                stack.enter_context(torch.autocast(kind, dtype, enabled, self._caches_casts))
-            result = self._variables.copy().run(self._run_in_contexts, function)
+            if self._default_device is not None:
+                stack.enter_context(self._default_device)
+            run = self._autocast.around(self._run_in_contexts)
+            result = self._variables.copy().run(run, function)
             generator = self._device_generator
             return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
 

@@ -11,6 +11,10 @@ from ..errors import RecoupError
 
 View = tuple[torch.dtype, torch.Size, tuple[int, ...]]
 
+FILLS_CACHE = "it writes to a part of a large tensor that outlives it, which a replay would copy."
+NO_KEYS = (
+    "another library has taken the dispatch keys on which recoup records, or PyTorch has none."
+)
 _REMEDIES = {
     "lost": "Clone that tensor before writing to it. recoup will copy it from now on.",
     "unread": "This step's gradients are incomplete: discard them, and run the step again.",

@@ -18,7 +18,7 @@ from .._ranks import ranks
 from .._ranks.sharding import NestedUnits
 from .._ranks.votes import RerunVote
 from ..errors import RecoupError
-from . import origins, raw_access
+from . import messages, origins, raw_access
 from .arguments import without_tensors
 from .audits import Audits
 from .call import Call, Contexts, Owner, current
@@ -133,6 +133,8 @@ class Recorder:
         if not can_rerun:
             self._habits.falls_back = False
         has_keys = not call.modes and keys.borrow()
+        if not (call.modes or has_keys):
+            self._audits.warn_of_slower_way(title, "keys", messages.NO_KEYS)
         is_untaped = compiled or self._habits.falls_back or not (call.modes or has_keys)
         is_blind = is_untaped and not has_keys and ranks.world_size() > 1
         call.may_communicate = bool(self._habits.nested_units) or is_blind

@@ -1,0 +1,67 @@
+#include "ext/tape/outside.h"
+
+/* Both are guarded by the GIL. The tuple is replaced, never changed, so a loop can hold on to it
+ * while another thread ends a step. */
+static PyObject *ledgers;
+static PyObject *make_drawing;
+
+bool outside_is_watched(void) { return ledgers && PyTuple_Size(ledgers); }
+
+static int set_watched(Ledger *ledger, bool is_watched) {
+    PyObject *set = PySet_New(ledgers);
+    int status = set ? (is_watched ? PySet_Add : PySet_Discard)(set, (PyObject *)ledger) : -1;
+    PyObject *tuple = status >= 0 ? PySequence_Tuple(set) : NULL;
+    Py_XDECREF(set);
+    if (!tuple) return -1;
+    PyObject *earlier = ledgers;
+    ledgers = tuple;
+    Py_XDECREF(earlier);
+    return 0;
+}
+
+int outside_watch(Ledger *ledger, PyObject *drawing) {
+    Py_XDECREF(make_drawing);
+    make_drawing = Py_NewRef(drawing);
+    return set_watched(ledger, true);
+}
+
+int outside_stop_watching(Ledger *ledger) { return set_watched(ledger, false); }
+
+static int make_room(PyObject *watched) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(watched); i++) {
+        Ledger *ledger = (Ledger *)PyTuple_GetItem(watched, i);
+        if (!ledger_try_enter(ledger)) continue;
+        bool is_worth_watching = recoup_step_make_room(ledger->ledger, 0);
+        ledger_leave(ledger, RECOUP_OK);
+        if (!is_worth_watching && outside_stop_watching(ledger) < 0) return -1;
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static bool any_sheds_for_retry(PyObject *watched) {
+    for (Py_ssize_t i = 0; i < PyTuple_Size(watched); i++)
+        if (ledger_sheds_for_retry((Ledger *)PyTuple_GetItem(watched, i))) return true;
+    return false;
+}
+
+static PyObject *run(PyObject *watched, const operator_info *info, PyObject *args,
+                     PyObject *kwargs) {
+    /* An operation may have drawn its random numbers before it ran out of memory. */
+    PyObject *drawing = info->traits & MAY_DRAW
+                            ? CALL(make_drawing, info->function, args, kwargs ? kwargs : Py_None)
+                            : Py_NewRef(Py_None);
+    if (!drawing) return NULL;
+    PyObject *result = PyObject_Call(info->callable, args, kwargs);
+    while (!result && may_run_twice(info) && any_sheds_for_retry(watched) &&
+           (drawing == Py_None || take_nothing(METHOD0(drawing, rewind)) == 0))
+        result = PyObject_Call(info->callable, args, kwargs);
+    Py_DECREF(drawing);
+    return result;
+}
+
+PyObject *outside_run(const operator_info *info, PyObject *args, PyObject *kwargs) {
+    PyObject *watched = Py_NewRef(ledgers);
+    PyObject *result = make_room(watched) == 0 ? run(watched, info, args, kwargs) : NULL;
+    Py_DECREF(watched);
+    return result;
+}

@@ -1,0 +1,62 @@
+"""Blocks stay managed whatever libraries do to their `forward`, and callers to their input."""
+
+import pytest
+import torch
+
+import recoup
+from support.exactness import assert_exact
+from support.hazards import Net, loss_of, sample
+
+
+def wrap(block):
+    """As diffusers registers a hook. Returns what takes it away, with all that lies on top."""
+    found = block.forward
+    block.forward = lambda x: found(x)
+    return lambda: setattr(block, "forward", found)
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+def test_blocks_stay_managed_when_an_older_forward_is_put_back(wrapped_first):
+    model = Net()
+    undoings = [wrap(block) for block in model.blocks if wrapped_first]
+    handle = recoup.apply(model, policy="full")
+    for _ in range(3):
+        undoings = undoings or [wrap(block) for block in model.blocks]
+        for is_undone in (False, True):
+            while is_undone and undoings:
+                undoings.pop()()
+            loss_of(model(sample())).backward()
+            recomputed = [block.recomputed_bytes for block in handle.stats().blocks]
+            assert recomputed == [recomputed[0]] * 3 and recomputed[0] > 0
+    assert handle.stats().steps == 6
+
+
+@pytest.mark.parametrize("batch", [2, 40])
+@pytest.mark.parametrize(
+    "settings", [{"policy": "offload"}, {"policy": "full_offload"}, {"budget": "min"}, {}], ids=str
+)
+@pytest.mark.parametrize("through_data", [False, True])
+def test_the_caller_may_write_to_a_blocks_input(through_data, settings, batch, gpu):
+    def route(blocks, x):
+        for block in blocks:
+            if through_data:
+                x, used = x + block(x), x
+                used.data.zero_()
+            else:
+                x += block(x)
+        return x
+
+    assert_exact(lambda: Net(lambda b, x: b.mlp(x + 1), route), gpu, settings, batch=batch)
+
+
+def test_a_block_that_takes_a_slower_way_for_good_says_so_once_with_the_cause():
+    def body(block, x):
+        block.cache[: len(x)] = x.detach()
+        return x + block.mlp(x + block.cache[: len(x)])
+
+    model = Net(body, cache=lambda: torch.zeros(64, 128, 64))
+    recoup.apply(model)
+    with pytest.warns(recoup.RecoupWarning, match="blocks.0 .* part of a large tensor") as caught:
+        for _ in range(3):
+            loss_of(model(sample())).backward()
+    assert len(caught) == 1

@@ -10,7 +10,7 @@ import torch
 
 from .. import _engine
 from .._pytorch import checksums, cudnn
-from . import headroom
+from . import expandable_segments, headroom
 from .cuda_memory import CudaMemory
 from .device import Device, Room
 
@@ -70,6 +70,13 @@ class Cuda(Device):
 
     def total_bytes(self) -> int:
         return self.memory.total_bytes()
+
+    def acquire(self, client: object) -> None:
+        if not self.is_capturing():
+            expandable_segments.acquire(client)
+
+    def release(self, client: object) -> None:
+        expandable_segments.release(client)
 
     def cap_bytes(self, budget_bytes: int | None, reserve_bytes: int) -> int:
         if self._models.isdisjoint(self.listeners) and not self.is_capturing():

@@ -100,6 +100,12 @@ class Device:
     def total_bytes(self) -> int:
         raise NotImplementedError
 
+    def acquire(self, client: object) -> None:
+        """Before each step of `client`: sets the device's allocator up for it."""
+
+    def release(self, client: object) -> None:
+        """Undoes that, once no other client needs it."""
+
     def cap_bytes(self, budget_bytes: int | None, reserve_bytes: int) -> int:
         """The most that plans should add to what is held now, or 0 for no such advice."""
         return 0

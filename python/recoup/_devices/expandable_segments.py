@@ -1,36 +1,116 @@
-"""Turns on PyTorch's expandable segments, which fragment less, for a process that recoup starts."""
+"""Turns on PyTorch's expandable segments, without which a step that fills the card may not fit.
+
+The allocator cannot give back an ordinary segment that is partly in use, and a step loses GiB in
+that way. Of an expandable segment it can give back every free page. Nothing tells beforehand how
+much a first step will take, so they are on from then until the last handle is removed.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
+import re
 import subprocess
 import sys
+import weakref
 
 import torch
 
+from .._pytorch import allocator_settings
+
 #: The first is read by every release, and the second by new ones.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_ON, _OFF = "expandable_segments:True", "expandable_segments:False"
+#: Unlike any text that a user would give, so that a later setting of theirs is told from it.
+_ON_BY_RECOUP = f"{_ON},{_ON}"
 #: They need the driver's virtual memory management (attribute 102), which virtual GPUs may lack.
-_ASK_DRIVER = """
+_LACKS_SUPPORT = 3
+_ASK_DRIVER = f"""
 import ctypes, sys
 cuda, count, has = ctypes.CDLL(sys.argv[1]), ctypes.c_int(), ctypes.c_int()
 if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
     sys.exit(1)
 for device in range(count.value):
     if cuda.cuDeviceGetAttribute(ctypes.byref(has), 102, device) or not has.value:
-        sys.exit(1)
+        sys.exit({_LACKS_SUPPORT})
 """
 
+_users: weakref.WeakSet[object] = weakref.WeakSet()
 
-def prefer_expandable_segments() -> None:
-    """Call it before CUDA is first used. The user's own settings of the allocator prevail."""
-    if torch.version.cuda is None or any(name in os.environ for name in _VARIABLES):
+
+def prefer_in_environment() -> None:
+    """For a script that has yet to start CUDA, so that all it loads lies in such segments."""
+    if _settings_in_environment() is None and torch.version.cuda and _are_supported():
+        os.environ[_VARIABLES[0]] = _ON
+
+
+def acquire(user: object) -> None:
+    """Before a step. Any setting of the allocator that the user has made prevails.
+
+    What was allocated earlier stays in ordinary segments, and so can still be sent to other
+    processes, which for expandable ones needs a system call that containers often forbid.
+    """
+    if user in _users:
         return
+    _users.add(user)
+    if torch.version.cuda and _users_settings() is None and _are_supported():
+        allocator_settings.write(_ON_BY_RECOUP)
+        torch.cuda.empty_cache()  # Or idle ordinary segments would be used first.
+
+
+def release(user: object) -> None:
+    if user not in _users:
+        return
+    _users.remove(user)
+    if not _users and _is_native() and allocator_settings.read() == _ON_BY_RECOUP:
+        allocator_settings.write(_OFF)
+        allocator_settings.write("")
+
+
+def would_be_on() -> bool:
+    """In a step under recoup on this machine. One without a GPU stands for one that has them."""
+    settings = _users_settings()
+    if settings is None:
+        return torch.version.hip is None and _are_supported() is not False
+    choices = re.findall(r"expandable_segments\s*:\s*(\w+)", settings)
+    return choices[-1:] == ["True"] and "cudaMallocAsync" not in settings
+
+
+def _is_native() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def _settings_in_environment() -> str | None:
+    return next((os.environ[name] for name in _VARIABLES if name in os.environ), None)
+
+
+def _users_settings() -> str | None:
+    """None if the user has left the allocator alone."""
+    if not torch.cuda.is_initialized():
+        return _settings_in_environment()
+    if not _is_native():
+        return ""
+    settings = allocator_settings.read()
+    if settings == _ON_BY_RECOUP:
+        return None
+    # A variable that was set too late has had no effect, but still says what the user wants.
+    return settings or (None if _settings_in_environment() in (None, _ON) else "")
+
+
+def _are_supported() -> bool | None:
+    """None where there is no GPU to ask."""
     if "microsoft" in platform.release().lower():  # Such mappings are unreliable under WSL.
-        return
-    # In a process of its own, so that the script can still fork, or choose its devices.
-    driver = os.environ.get("RECOUP_CUDA_DRIVER", "libcuda.so.1")
+        return False
+    return _ask_driver(os.environ.get("RECOUP_CUDA_DRIVER", "libcuda.so.1"))
+
+
+@functools.cache
+def _ask_driver(driver: str) -> bool | None:
+    """In a process of its own, so that this one can still fork, or choose its devices."""
     command = [sys.executable, "-I", "-S", "-c", _ASK_DRIVER, driver]
-    if subprocess.run(command, capture_output=True, check=False).returncode == 0:
-        os.environ[_VARIABLES[0]] = "expandable_segments:True"
+    try:
+        status = subprocess.run(command, capture_output=True, check=False).returncode
+    except OSError:
+        return None
+    return {0: True, _LACKS_SUPPORT: False}.get(status)

@@ -65,6 +65,7 @@ class Client:
         self.device.listeners.pop(self, None)
         self.native.close()
         self.device.ledger.stop_watching_outside()
+        self.device.release(self)
 
     def set_budget(self, budget: Budget) -> None:
         self._budget = budget
@@ -130,6 +131,7 @@ class Client:
         return int(min(free_bytes - reserve_bytes, cap_bytes or free_bytes))
 
     def _begin(self) -> bool:
+        self.device.acquire(self)
         counts_all = self._settings.policy == "auto" and self._budget.kind not in ("min", "extra")
         self._start = self.start(self.needs, counts_all=counts_all)
         if len(self.device.arguments) > 2**16:

@@ -14,7 +14,7 @@ import runpy
 import sys
 
 from .. import flags
-from .._devices.expandable_segments import prefer_expandable_segments
+from .._devices import expandable_segments
 from ..errors import ArgumentError
 from ._adoption import Adoption
 
@@ -34,7 +34,7 @@ def execute(args: argparse.Namespace) -> int:
         argv = [argv[0], f"--local_rank={rank}", *argv[1:]]
     launcher = _Launcher(argv, as_module=args.as_module)
     adoption = Adoption(flags.arguments_from(args))
-    prefer_expandable_segments()
+    expandable_segments.prefer_in_environment()
     adoption.begin()
     try:
         launcher.run()

@@ -35,16 +35,17 @@ TARGETS = {
     "hunyuan-video-1.5 --size 480x848 --gpu 4090": 1.25,
     "ltx-2 --gpu 4090 --quantize fp8": 1.40,
 }
-TABLE_MODELS = (
-    "wan-1.3b",
-    "wan-2.2-5b",
-    "wan-14b --size 480p",
-    "wan-14b",
-    "hunyuan-video-1.5 --size 480x848",
-    "ltx-2",
-    "minimax-h3 --size 480p",
-)
-TABLE_GPUS = ("3060 --ram 64GiB", "4090 --ram 64GiB", "h100 --ram 128GiB")
+#: The README's table: its rows, by the names that bench/simulated.py takes, and its columns.
+TABLE_MODELS = {
+    "wan-1.3b": "wan-1.3b",
+    "wan-2.2-5b": "wan-2.2-5b",
+    "wan-14b-480p": "wan-14b --size 480p",
+    "wan-14b-720p": "wan-14b",
+    "hunyuan-video-1.5": "hunyuan-video-1.5 --size 480x848",
+    "ltx-2": "ltx-2",
+    "minimax-h3": "minimax-h3 --size 480p",
+}
+TABLE_RAM = {"3060": "64GiB", "4090": "64GiB", "h100": "128GiB"}
 #: Measured with checkpointing, in GiB. docs/estimating.md has the sources.
 PUBLISHED = (
     ("cogvideox-5b", 52.9),
@@ -84,8 +85,9 @@ def targets() -> bool:
 
 def table() -> bool:
     """A cell is the time against full checkpointing, in bold if that does not fit."""
-    for number, model in enumerate(TABLE_MODELS):
-        results = [estimated(f"{model} --lora 32 --gpu {gpu}") for gpu in TABLE_GPUS]
+    for number, model in enumerate(TABLE_MODELS.values()):
+        machines = (f"--gpu {gpu} --ram {ram}" for gpu, ram in TABLE_RAM.items())
+        results = [estimated(f"{model} --lora 32 {machine}") for machine in machines]
         if not number:
             names = " | ".join(result["gpu"] for result in results)
             print(f"| model | clip | {names} |\n{'|---' * (2 + len(results))}|")

@@ -1,185 +1,198 @@
-"""Trains real-size models with recoup's defaults on a simulated GPU, beside full checkpointing.
+"""Trains real-size models on PyTorch's own allocator, over the hollow stand-in GPU.
 
-Exits 1 if a run fails, or from step 10 takes over 0.88 of full checkpointing's simulated time. A
-model that is too large for its card is judged against plain training with unlimited memory.
-A name is a set-up, or one with variants, such as hunyuan+shapes+expandable:
+Each case is a run of bench/fine_tune.py, which trains with the line and the RAM that `recoup
+estimate` gives. A name is one of these groups, or a case in them:
 
+  table    every cell of the README's table, such as wan-14b-720p@4090
+  longest  the longest clip that the estimate allows for six cells, such as ltx-2@3060+longest
+  harder   set-ups that strain the allocator, for 30 steps
+
+Without names, `table` and `longest` run. Any case takes variants, as in hunyuan@h100+shapes+async:
+
+  longest     the longest clip that the estimate allows
   shapes      four clip shapes in turn
   peak        after a text encoder has taken 20 GiB
-  tight       on a card that full checkpointing just fits; then it only must not be slower
-  expandable  with expandable segments
+  tight       on a card that full checkpointing just fits
+  no-offload  with nothing in the host's memory
+  small-host  with 32 GiB of RAM
+  fixed       with expandable_segments:False
   async       with backend:cudaMallocAsync
 
-Without names, every set-up runs as it is, and those that fit their card also with shapes and with
-peak. bench/README.md has the method.
+Exits 1 if a case that the estimate allows runs out of memory or RAM, or is too slow.
+bench/README.md has the method.
 """
 
 import argparse
-import dataclasses
 import functools
-import multiprocessing
+import json
 import os
+import subprocess
 import sys
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
 
-import torch
+from estimate import TABLE_MODELS, TABLE_RAM
 
-import recoup
-from recoup.estimating.allocator import AsyncAllocator, CachingAllocator, ExpandableAllocator
-from recoup.estimating.families import Clip
-from recoup.estimating.machines import GPUS
-from simulated_gpu import Gpu
-from simulated_training import Step, training
-
+BENCH = Path(__file__).parent
 GIB = 2**30
-STEPS, FIRST_TIMED_STEP = 30, 10
-EARLIER_PEAK_BYTES = 20 * GIB
-ALLOCATORS = {"expandable": ExpandableAllocator, "async": AsyncAllocator}
-VARIANTS = ("shapes", "peak", "tight", *ALLOCATORS)
+STEPS, HARDER_STEPS, FIRST_TIMED_STEP = 12, 30, 10
+#: How far the time against full checkpointing may lie above the estimate's.
+RATIO_TOLERANCE = 0.05
+#: The most for a harder set-up. On a tight card it only must not be slower.
+HARDER_RATIO = 0.88
+#: What the stand-in's context takes of a card.
+CONTEXT_BYTES = GIB
 
-# The first is the usual one. In turn, a run begins with the last, so it meets larger ones later.
-WAN_CLIPS = (Clip(81, 480, 832), Clip(33, 544, 720), Clip(65, 512, 768), Clip(49, 480, 832))
-COG_CLIPS = (Clip(49, 480, 720), Clip(25, 480, 720), Clip(41, 512, 672), Clip(33, 480, 720))
-
-
-@dataclass(frozen=True)
-class Setup:
-    preset: str
-    gpu: str
-    #: The most that the host tier may take: three quarters of the free RAM.
-    host_gib: int = 96
-    settings: dict = field(default_factory=dict)
-    clips: tuple[Clip, ...] = WAN_CLIPS
-    rival: str = "checkpointed"
-    most_time_ratio: float = 0.88
-
-
-SETUPS = {
-    "wan-1.3b": Setup("wan-1.3b", "rtx-4090"),
-    "wan-1.3b-small-host": Setup("wan-1.3b", "rtx-4090", 24),
-    "wan-1.3b-no-offload": Setup("wan-1.3b", "rtx-4090", settings={"offload": False}),
-    "wan-1.3b-80gb": Setup("wan-1.3b", "h100"),
-    "wan-1.3b-80gb-no-offload": Setup("wan-1.3b", "h100", settings={"offload": False}),
-    "cogvideox-5b": Setup("cogvideox-5b", "rtx-4090", 48, clips=COG_CLIPS),
-    "wan-14b": Setup("wan-14b", "h100"),
-    "hunyuan": Setup("hunyuan-video", "h100"),
+MODELS = TABLE_MODELS | {
+    "cogvideox-5b": "cogvideox-5b",
+    "hunyuan": "hunyuan-video --frames 81 --size 480p",
 }
-ON_HOST = {"device": "meta"}
-TOO_LARGE = {
-    "wan-14b-720p-24gb": Setup(
-        "wan-14b", "rtx-4090", 96, ON_HOST, (Clip(81, 720, 1280), *WAN_CLIPS[1:]), "plain", 1.15
-    ),
-    "wan-14b-12gb": Setup("wan-14b", "rtx-3060", 48, ON_HOST, WAN_CLIPS, "plain", 1.25),
+#: They come before the job's own clip, so a run meets larger clips later.
+OTHER_CLIPS = {"cogvideox-5b": "33x480x720 25x480x720 41x512x672"}
+USUAL_OTHER_CLIPS = "49x480x832 33x544x720 65x512x768"
+FLAGS = {
+    "longest": "--longest",
+    "peak": "--earlier-peak 20",
+    "no-offload": "--host-budget 0",
+    "small-host": "--ram 32GiB",
 }
-ALL_SETUPS = SETUPS | TOO_LARGE
+ALLOCATORS = {"fixed": "expandable_segments:False", "async": "backend:cudaMallocAsync"}
+VARIANTS = (*FLAGS, "shapes", "tight", *ALLOCATORS)
+
+LONGEST = (
+    "wan-1.3b@3060",
+    "wan-2.2-5b@4090",
+    "wan-14b-480p@4090",
+    "hunyuan-video-1.5@4090",
+    "ltx-2@3060",
+    "minimax-h3@h100",
+)
+HARDER = (
+    "wan-1.3b@4090",
+    "wan-1.3b@4090+small-host",
+    "wan-1.3b@4090+no-offload",
+    "wan-1.3b@h100+no-offload",
+    "cogvideox-5b@4090",
+    "wan-14b-480p@h100",
+    "hunyuan@h100",
+)
+GROUPS = {
+    "table": [f"{model}@{gpu}" for model in TABLE_MODELS for gpu in TABLE_RAM],
+    "longest": [f"{name}+longest" for name in LONGEST],
+    "harder": [
+        *(name + variant for name in HARDER for variant in ("+shapes", "+peak")),
+        "wan-1.3b@4090+no-offload+tight",
+    ],
+}
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    setup: Setup
-    variants: frozenset[str]
-
-    @property
-    def clips(self) -> tuple[Clip, ...]:
-        clips = self.setup.clips
-        return (clips[-1], *clips[:-1]) if "shapes" in self.variants else clips[:1]
-
-
-class Failure(Exception):
-    """A step has not run."""
+    gpu: str
+    #: For bench/fine_tune.py.
+    flags: tuple[str, ...]
+    allocator: str = ""
+    is_tight: bool = False
+    steps: int = STEPS
+    #: Of the time against full checkpointing, besides what the estimate promises.
+    most_ratio: float = float("inf")
 
 
 def parse_case(name: str) -> Case:
-    base, *variants = name.split("+")
-    if base not in ALL_SETUPS:
-        raise argparse.ArgumentTypeError(f"{base!r} is not one of {', '.join(ALL_SETUPS)}")
-    if not set(variants) <= set(VARIANTS):
-        raise argparse.ArgumentTypeError(f"the variants are {', '.join(VARIANTS)}")
-    return Case(name, ALL_SETUPS[base], frozenset(variants))
+    cell, *variants = name.split("+")
+    model, _, gpu = cell.partition("@")
+    for word, known in ((model, MODELS), (gpu, TABLE_RAM), *((v, VARIANTS) for v in variants)):
+        if word not in known:
+            raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(known)}")
+    flags = [f"--model {MODELS[model]} --lora 32 --gpu {gpu} --ram {TABLE_RAM[gpu]}"]
+    flags += [FLAGS[variant] for variant in variants if variant in FLAGS]
+    if "shapes" in variants:
+        flags.append(f"--before {OTHER_CLIPS.get(model, USUAL_OTHER_CLIPS)}")
+    allocator = ",".join(ALLOCATORS[variant] for variant in variants if variant in ALLOCATORS)
+    words, is_tight = tuple(" ".join(flags).split()), "tight" in variants
+    if name in GROUPS["harder"]:
+        ratio = 1 if is_tight else HARDER_RATIO
+        return Case(name, gpu, words, allocator, is_tight, HARDER_STEPS, ratio)
+    return Case(name, gpu, words, allocator, is_tight)
 
 
-@functools.cache
-def run_rival(preset: str, gpu: str, clips: tuple[Clip, ...], rival: str) -> tuple[dict, int]:
-    """Its kernels' time for each clip, without any wait, and what it reserves."""
-    machine = dataclasses.replace(GPUS[gpu], memory_bytes=2**50)
-    with training(Gpu(machine), preset, rival) as trainer:
-        steps = {clip: trainer.step(clip) for clip in clips}
-    reserved_bytes = max(step.reserved_bytes for step in steps.values())
-    return {clip: step.busy_seconds for clip, step in steps.items()}, reserved_bytes
+def parse_name(name: str) -> list[Case]:
+    return [parse_case(each) for each in GROUPS.get(name, [name])]
 
 
-def run(case: Case, *, every_step: bool, verbose: bool) -> list[Step]:
-    """The steps, up to where they repeat."""
-    setup, clips = case.setup, case.clips
-    machine = dataclasses.replace(GPUS[setup.gpu], offload_capacity_bytes=setup.host_gib * GIB)
-    if "tight" in case.variants:
-        reserved_bytes = run_rival(setup.preset, setup.gpu, clips, setup.rival)[1]
-        machine = dataclasses.replace(machine, memory_bytes=reserved_bytes + machine.overhead_bytes)
-    allocator = next((ALLOCATORS[v] for v in case.variants if v in ALLOCATORS), CachingAllocator)
-    peak_bytes = EARLIER_PEAK_BYTES if "peak" in case.variants else 0
-    steps = []
-    with training(Gpu(machine, allocator), setup.preset, setup.settings, peak_bytes) as trainer:
-        while len(steps) < STEPS and (every_step or not find_period(steps, len(clips))):
-            try:
-                steps.append(trainer.step(clips[len(steps) % len(clips)]))
-            except (torch.OutOfMemoryError, recoup.RecoupError) as error:
-                raise Failure(f"step {len(steps) + 1}: {error}") from None
-            if verbose:
-                print(f"  {case.name}, step {len(steps):2}: {describe(steps[-1])}", flush=True)
-    return steps
+def fine_tune(case: Case, *flags: str, verbose: bool) -> dict:
+    """In a process of its own, which starts with an empty allocator."""
+    environment = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
+    environment |= {"PYTHON": sys.executable, "STANDIN_CARD": case.gpu, "OMP_NUM_THREADS": "1"}
+    environment |= {"PYTORCH_CUDA_ALLOC_CONF": case.allocator} if case.allocator else {}
+    command = [BENCH.parent / "tests/standin/run", "--hollow", BENCH / "fine_tune.py"]
+    done = subprocess.run(
+        [*command, *case.flags, *flags], env=environment, capture_output=True, text=True
+    )
+    steps, _, last_line = done.stdout.rstrip().rpartition("\n")
+    if not last_line.startswith("{"):
+        raise ChildProcessError(f"{done.stdout}{done.stderr}")
+    if verbose:
+        # PyTorch warns of each retry with expandable segments, and the steps count those.
+        notes = [line for line in done.stderr.splitlines() if "memory mapping failed" not in line]
+        print("", steps, *notes, sep="\n", flush=True)
+    return json.loads(last_line)
 
 
-def find_period(steps: list[Step], clip_count: int) -> int | None:
-    """After how many steps the latest turn of the clips has repeated an earlier one exactly."""
-    if len(steps) < FIRST_TIMED_STEP:
-        return None
-    latest = steps[-clip_count:]
-    periods = range(clip_count, len(steps) - clip_count + 1, clip_count)
-    return next((p for p in periods if steps[-clip_count - p : -p] == latest), None)
+def run(case: Case, *, verbose: bool) -> dict:
+    flags = ["--steps", str(case.steps)]
+    if case.is_tight:
+        rival = fine_tune(case, "--steps", "0", verbose=False)["rival"]
+        flags += ["--gpu-memory", str(most(rival, "reserved_bytes") + CONTEXT_BYTES)]
+    return fine_tune(case, *flags, verbose=verbose)
 
 
-def describe(step: Step) -> str:
-    sizes = ("cap", "allocated", "lost", "needed", "reserved", "pinned")
-    gibs = ", ".join(f"{name} {getattr(step, name + '_bytes') / GIB:.2f}" for name in sizes)
-    return f"{step.seconds:6.2f} s, {gibs} GiB, {step.retries} retries"
+def most(training: dict, figure: str) -> int:
+    return max(step[figure] for step in training["steps"])
 
 
-COLUMNS = "{:32} {:>5} {:>8} {:>7} {:>8} {:>6} {:>7} {:>7} {:>7} {:>5}  {}"
+COLUMNS = "{:38} {:>6} {:>8} {:>8} {:>6} {:>7} {:>6} {:>7} {:>7} {:>6} {:>8}  {}"
 HEADINGS = (
-    ("", "steps", "reserved", "needed", "rival", "pinned", "", "step", "rival", "worst", ""),
-    ("simulated", "run", "GiB", "GiB", "GiB", "GiB", "retries", "s", "s", "ratio", ""),
+    ("", "", "reserved", "full's", "pinned", "", "failed", "step", "full's", "", "estimated", ""),
+    ("simulated", "frames", "GiB", "GiB", "GiB", "retries", "allocs", "s", "s", "ratio", "", ""),
 )
 
 
-def judge(case: Case, **options: bool) -> tuple[str, bool]:
+def judge(case: Case, result: dict) -> tuple[str, bool]:
     """A row of the table, and whether it passes."""
-    try:
-        steps = run(case, **options)
-    except Failure as failure:
-        return f"{case.name:32} FAILS in {failure}", False
-    setup, clips, count = case.setup, case.clips, len(steps)
-    rival_seconds, rival_bytes = run_rival(setup.preset, setup.gpu, clips, setup.rival)
-    period = find_period(steps, len(clips))
-    while len(steps) < STEPS:
-        steps.append(steps[-period])
-    timed = range(FIRST_TIMED_STEP - 1, STEPS)
-    pairs = [(steps[i].seconds, rival_seconds[clips[i % len(clips)]]) for i in timed]
-    ratio = max(ours / theirs for ours, theirs in pairs)
-    passes = ratio <= (1 if "tight" in case.variants else setup.most_time_ratio)
+    if "recoup" not in result:
+        return f"{case.name:38} {result['estimate']['answer']}", "longest" not in case.name
+    ours, rival, policies = result["recoup"], result["rival"], result["estimate"]["policies"]
+    if failure := ours["failure"] or rival["failure"] or ", ".join(result["problems"]):
+        return f"{case.name:38} FAILS: {failure}", False
+    turn = rival["steps"][1:]
+    pairs = [(s["seconds"], turn[i % len(turn)]["seconds"]) for i, s in enumerate(ours["steps"])]
+    timed = pairs[min(FIRST_TIMED_STEP, len(pairs)) - 1 :]
+    seconds, rival_seconds = max(timed, key=lambda pair: pair[0] / pair[1])
+    estimated_ratio = policies["auto"]["seconds"] / policies["full"]["seconds"]
+    # The estimate is for the job's own clip, and says nothing of the others.
+    promised_ratio = estimated_ratio + RATIO_TOLERANCE if len(turn) == 1 else float("inf")
+    faults = ["TOO SLOW"] * (seconds / rival_seconds > min(promised_ratio, case.most_ratio))
+    faults += ["OUT OF RAM"] * (most(ours, "pinned_bytes") > ours["ram_bytes"])
     row = COLUMNS.format(
         case.name,
-        count,
-        f"{steps[-1].reserved_bytes / GIB:.1f}",
-        f"{max(step.needed_bytes for step in steps) / GIB:.1f}",
-        f"{rival_bytes / GIB:.1f}",
-        f"{max(step.pinned_bytes for step in steps) / GIB:.1f}",
-        sum(step.retries for step in steps),
-        *(f"{sum(seconds) / len(pairs):.2f}" for seconds in zip(*pairs, strict=True)),
-        f"{ratio:.3f}",
-        "" if passes else "TOO SLOW",
+        result["estimate"]["frames"],
+        *(f"{most(each, 'reserved_bytes') / GIB:.1f}" for each in (ours, rival)),
+        f"{most(ours, 'pinned_bytes') / GIB:.1f}",
+        *(sum(step[count] for step in ours["steps"]) for count in ("retries", "ooms")),
+        *(f"{x:.2f}" for x in (seconds, rival_seconds, seconds / rival_seconds, estimated_ratio)),
+        ", ".join(faults),
     )
-    return row.rstrip(), passes
+    return row.rstrip(), not faults
+
+
+def run_and_judge(case: Case, *, verbose: bool) -> tuple[str, bool]:
+    try:
+        return judge(case, run(case, verbose=verbose))
+    except ChildProcessError as error:
+        return f"{case.name:38} CRASHES:\n{error}", False
 
 
 def main() -> int:
@@ -187,24 +200,18 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "cases", nargs="*", type=parse_case, metavar="NAME", help=", ".join(ALL_SETUPS)
-    )
-    parser.add_argument(
-        "--every-step",
-        action="store_true",
-        help="go on even when a step has left time, memory and the allocator's cache as they were",
+        "names", nargs="*", type=parse_name, metavar="NAME", help=f"models: {', '.join(MODELS)}"
     )
     parser.add_argument("--verbose", action="store_true", help="print each step")
-    parser.add_argument("--jobs", type=int, default=min(os.cpu_count(), len(SETUPS)))
+    parser.add_argument("--jobs", type=int, default=1, help="how many cases run at once")
     args = parser.parse_args()
-    names = (name + variant for name in SETUPS for variant in ("", "+shapes", "+peak"))
+    groups = args.names or map(parse_name, ("table", "longest"))
+    cases = [case for group in groups for case in group]
     for headings in HEADINGS:
         print(COLUMNS.format(*headings).rstrip(), flush=True)
-    cases = args.cases or list(map(parse_case, (*names, *TOO_LARGE)))
-    judge_case = functools.partial(judge, every_step=args.every_step, verbose=args.verbose)
     all_pass = True
-    with multiprocessing.get_context("fork").Pool(max(min(args.jobs, len(cases)), 1)) as pool:
-        for row, passes in pool.imap(judge_case, cases, chunksize=1 if args.cases else 3):
+    with ThreadPoolExecutor(max(args.jobs, 1)) as pool:
+        for row, passes in pool.map(functools.partial(run_and_judge, verbose=args.verbose), cases):
             print(row, flush=True)
             all_pass &= passes
     return 0 if all_pass else 1

@@ -12,7 +12,6 @@ from recoup._devices.cuda_memory import CudaMemory
 from recoup._devices.device import Room
 from recoup._pytorch import private
 from recoup._tape.global_state import KernelSettings
-from recoup.estimating.allocator import AsyncAllocator, CachingAllocator, ExpandableAllocator
 
 GIB = 2**30
 
@@ -98,43 +97,20 @@ def test_true_peak_always_lies_within_the_meters_bounds():
         assert least <= allocator.true_peak <= most
 
 
-@pytest.mark.parametrize("kind", [CachingAllocator, ExpandableAllocator, AsyncAllocator])
-def test_an_earlier_peak_neither_hides_a_temporary_nor_inflates_it(kind):
-    allocator = kind(80 * GIB)
-    allocator.free(allocator.malloc(20 * GIB))
-    memory = memory_over(allocator)
-    memory.start_afresh()
-    memory.meter()
-    for _ in range(30):
-        allocator.free(allocator.malloc(GIB))
-    now, most, least = memory.meter()
-    assert (now, least) == (0, 0)
-    assert GIB <= most < 1.02 * GIB
-    assert allocator.allocated.peak == 20 * GIB
-
-
-def memory_over(allocator, *, outside=0, fraction=1.0, **stats):
-    """On device 1, the only one that answers."""
-
-    def mem_get_info(index):
-        total = {1: allocator.capacity_bytes}[index]
-        return total - allocator.reserved.current - outside * GIB, total
-
+def room_on_80_gib(*, outside=0, fraction=1.0, **more):
+    """PyTorch has 10 GiB allocated and 14 reserved, on device 1, the only one that answers."""
+    gibs = {"allocated": 10, "active": 10, "reserved": 14, "inactive_split": 0}
+    stats = {
+        f"{name}_bytes": {"all": dict.fromkeys(("current", "peak", "allocated"), gib * GIB)}
+        for name, gib in gibs.items()
+    }
+    stats |= {"num_alloc_retries": 0, "num_ooms": 0} | more
     cuda = SimpleNamespace(
-        mem_get_info=mem_get_info,
-        memory_stats_as_nested_dict=lambda index: {1: allocator.stats() | stats}[index],
+        mem_get_info={1: ((66 - outside) * GIB, 80 * GIB)}.__getitem__,
+        memory_stats_as_nested_dict={1: stats}.__getitem__,
         get_per_process_memory_fraction={1: fraction}.__getitem__,
-        empty_cache=allocator.empty_cache,
     )
-    return CudaMemory(cuda, 1)
-
-
-def room_on_80_gib(**conditions):
-    """PyTorch has 10 GiB allocated and 14 reserved."""
-    allocator = CachingAllocator(80 * GIB)
-    allocator.malloc(10 * GIB)
-    allocator.free(allocator.malloc(4 * GIB))
-    return memory_over(allocator, **conditions).room()
+    return CudaMemory(cuda, 1).room()
 
 
 def test_idle_cache_is_free_and_the_context_is_held():

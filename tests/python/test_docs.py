@@ -128,7 +128,7 @@ def test_table_of_gpus_gives_the_figures_that_are_used():
     for name, machine in machines.GPUS.items():
         (row,) = re.findall(rf"^\| `{name}` \|(.*)", text, re.M)
         figures = [
-            float(re.match(r" [\d.,]+", cell)[0].replace(",", "")) for cell in row.split("|")[:6]
+            float(re.match(r" [\d.,]+", cell)[0].replace(",", "")) for cell in row.split("|")[:7]
         ]
         assert machines.from_data_sheet(machine.name, *figures) == machine
 

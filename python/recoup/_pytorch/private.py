@@ -104,6 +104,14 @@ no_dispatch = functools.partial(_C._ExcludeDispatchKeyGuard, _WATCHING_KEYS)
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
+
+
+@functools.cache
+def cuda_autocast_operators() -> frozenset[str]:
+    """Those of aten, without namespace or overload. Builds without CUDA have them too."""
+    names = _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    return frozenset(name[6:].partition(".")[0] for name in names if name.startswith("aten::"))
 
 
 def has_function_modes() -> bool:

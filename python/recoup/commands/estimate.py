@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..errors import ArgumentError
-from ..estimating import machines
+from ..estimating import allocator, machines
 from ..estimating.clips import Clip
 from ..estimating.estimate import (
     find_machine,
@@ -101,6 +101,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--offload-rate", metavar="SIZE", help="to the host, a second, such as 12GB")
     add("--ram", metavar="SIZE", help="the host's, such as 32GiB (default: the GPU's usual)")
     add("--host-budget", default="auto", metavar="SIZE", help="of that, to offload to; 0 for none")
+    add(
+        "--no-expandable-segments",
+        action="store_true",
+        help="it cannot have them, as under WSL (default: as on this machine)",
+    )
 
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--save-profile", metavar="FILE", help="for `recoup plan` and `report`")
@@ -123,9 +128,9 @@ def _without_collections() -> Iterator[None]:
 def execute(args: argparse.Namespace) -> int:
     from ..estimating.job import Job  # It loads parts of PyTorch that training does not need.
 
-    training = _training(args)
+    training = training_of(args)
     policy_arguments = _replanning.policy_arguments(args)
-    model = _build(args, args.lora)
+    model = build_model(args, args.lora)
     standard = model.standard_clip
     asked = Clip(args.frames or standard.frames, *(args.size or standard[1:]))
     traced, job = Job(model, model.latent_of(asked), args.batch_size, training).checked()
@@ -155,11 +160,12 @@ def _dtype(args: argparse.Namespace) -> torch.dtype:
     return _DTYPES[parse_choice("--dtype", args.dtype, tuple(_DTYPES))]
 
 
-def _training(args: argparse.Namespace) -> Training:
+def training_of(args: argparse.Namespace) -> Training:
     if not 0 <= args.lora <= _MOST_COUNT:
         raise ArgumentError(f"--lora {args.lora} must be a rank from 1 to {_MOST_COUNT}, or 0.")
+    machine = _machine(args)
     training = Training(
-        machine=_machine(args),
+        machine=machine,
         budget=parse_budget(args.budget),
         host_budget=parse_capacity("--host-budget", args.host_budget),
         weights=parse_choice("--weights", args.weights, WEIGHTS),
@@ -168,6 +174,7 @@ def _training(args: argparse.Namespace) -> Training:
         ranks=parse_ranks(args.ranks),
         accumulate=args.accumulate,
         autocast=None if _dtype(args) == torch.float32 else _dtype(args),
+        gaps=allocator.gaps_on(machine, may_expand=not args.no_expandable_segments),
     )
     if not args.lora and args.lora_targets:
         raise ArgumentError("--lora-targets needs a rank. Add --lora 32, say.")
@@ -185,7 +192,7 @@ def _alternatives(args: argparse.Namespace, job: Job) -> list[str]:
         found = [flags for flags in found if not flags.startswith("--gpu ")]
     if args.no_longest:
         return found
-    with_lora = None if args.lora else lambda: _build(args, alternatives.LORA_RANK)
+    with_lora = None if args.lora else lambda: build_model(args, alternatives.LORA_RANK)
     return [*alternatives.with_other_steps(job, with_lora), *found]
 
 
@@ -237,7 +244,7 @@ def _machine(args: argparse.Namespace) -> machines.Machine:
     return machine
 
 
-def _build(args: argparse.Namespace, rank: int) -> VideoModel:
+def build_model(args: argparse.Namespace, rank: int) -> VideoModel:
     from ..estimating.video_model import VideoModel
 
     model = VideoModel(args.model, _dtype(args), args.vae_stride)

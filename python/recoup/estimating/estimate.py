@@ -26,7 +26,7 @@ from ..settings import (
     parse_n_layer,
     parse_share,
 )
-from . import advice, machines
+from . import advice, allocator, machines
 from .probe import this_cpu
 from .quantized import FORMAT_ALIASES, FORMATS
 from .traced import Trace, Training
@@ -65,7 +65,7 @@ class Estimate:
         head = {"simulated": True, "answer": self._answer()}
         return {**head, **{name: getattr(self, name) for name in names}} | {
             "policies": {name: dataclasses.asdict(each) for name, each in self.policies.items()},
-            "warnings": compare.budget_warnings(self._profile),
+            "warnings": self._warnings(),
         }
 
     def save_profile(self, path: str | os.PathLike[str]) -> None:
@@ -74,6 +74,9 @@ class Estimate:
 
     def _answer(self) -> str:
         return advice.answer(self.policies, self._training, self._budget(), self._floor())
+
+    def _warnings(self) -> list[str]:
+        return [*compare.budget_warnings(self._profile), *self._training.gaps.warnings]
 
     def _budget(self) -> Budget:
         return self._profile.memory.stated(self._profile.budget)
@@ -112,7 +115,7 @@ class Estimate:
                 f"Times are simulated, and relative to plain training's "
                 f"{float(f'{seconds:.3g}'):,g} s a step.",
                 f"The floor, the least budget that works, is {compare.format_floor(floor)}.",
-                *compare.budget_warnings(profile),
+                *self._warnings(),
             ]
         )
 
@@ -169,8 +172,9 @@ def estimate(
         raise ArgumentError(f"loss={loss!r} must be a function of what the model returns.")
     share = None if p is None else parse_share(p)
     stride = None if n_layer is None else parse_n_layer(n_layer)
+    machine = find_machine(gpu, ram)
     training = Training(
-        machine=find_machine(gpu, ram),
+        machine=machine,
         budget=parse_budget(budget),
         host_budget=parse_capacity("host_budget", host_budget),
         weights=parse_choice("weights", weights, WEIGHTS),
@@ -181,6 +185,7 @@ def estimate(
         autocast=autocast,
         loss=loss,
         blocks=blocks,
+        gaps=allocator.gaps_on(machine),
     )
     return summarise(trace(model, inputs, training), share, stride)
 

@@ -39,8 +39,7 @@ class Job:
         whole = self.traced
         with contextlib.suppress(ArgumentError, ValueError):  # It may need all of its blocks.
             if long_lists(self.model.module) and agree(sketched.traced, whole):
-                # So that what the search finds to fit also fits when it is asked for.
-                return dataclasses.replace(whole, lost_share=sketched.traced.lost_share), sketched
+                return whole, sketched
         return whole, self
 
     @cached_property

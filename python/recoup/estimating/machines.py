@@ -18,8 +18,11 @@ VERSION = 1
 _MOST_FILE_BYTES = 2**20
 _MIB, _GIB = 2**20, 2**30
 
-# Assumptions, not measurements: the share of a data sheet's peak that training sustains,
-_COMPUTE_SHARE, _MEMORY_SHARE, _PCIE_SHARE = 0.6, 0.8, 0.75
+# The percentage of a data sheet's TFLOPS that training sustains, by the family of the card, after
+# published figures of whole steps.
+_GEFORCE, _LARGE_ADA, _OTHERS = 75, 45, 60
+# Assumptions, not measurements: the shares of the memory's rate and of PCIe's,
+_MEMORY_SHARE, _PCIE_SHARE = 0.8, 0.75
 # what the driver and CUDA's context take of the device, and the engine's share of the host's RAM.
 _OVERHEAD_BYTES = _GIB
 PINNED_SHARE = 0.75
@@ -43,15 +46,22 @@ class Machine:
 
 
 def from_data_sheet(
-    name: str, mib: int, half: float, fp32: float, bandwidth: float, pcie: float, host_gib: int
+    name: str,
+    mib: int,
+    half: float,
+    fp32: float,
+    bandwidth: float,
+    pcie: float,
+    host_gib: int,
+    percent: float = _OTHERS,
 ) -> Machine:
     return Machine(
         name=name,
         is_gpu=True,
         memory_bytes=mib * _MIB,
         overhead_bytes=_OVERHEAD_BYTES,
-        half_flops_per_second=half * 1e12 * _COMPUTE_SHARE,
-        fp32_flops_per_second=fp32 * 1e12 * _COMPUTE_SHARE,
+        half_flops_per_second=half * 1e10 * percent,
+        fp32_flops_per_second=fp32 * 1e10 * percent,
         bytes_per_second=bandwidth * 1e9 * _MEMORY_SHARE,
         offload_bytes_per_second=pcie * 1e9 * _PCIE_SHARE,
         offload_capacity_bytes=int(host_gib * _GIB * PINNED_SHARE),
@@ -61,21 +71,21 @@ def from_data_sheet(
 # MiB as nvidia-smi shows them; dense TFLOPS in bf16 with fp32 accumulation, and in fp32; GB/s of
 # memory, and of PCIe one way; and the GiB of RAM that are assumed to come with one such GPU.
 GPUS = {
-    "rtx-3090": from_data_sheet("RTX 3090", 24576, 71, 35.6, 936, 32, 64),
-    "rtx-3060": from_data_sheet("RTX 3060", 12288, 25.5, 12.7, 360, 32, 64),
-    "rtx-4090": from_data_sheet("RTX 4090", 24564, 165.2, 82.6, 1010, 32, 64),
-    "rtx-4080": from_data_sheet("RTX 4080", 16376, 97.5, 48.7, 717, 32, 64),
-    "rtx-4070": from_data_sheet("RTX 4070", 12282, 58.3, 29.2, 504, 32, 64),
-    "rtx-4060-ti": from_data_sheet("RTX 4060 Ti 16 GB", 16380, 44.1, 22.1, 288, 16, 64),
-    "rtx-5090": from_data_sheet("RTX 5090", 32607, 209.5, 104.8, 1790, 64, 64),
-    "rtx-5080": from_data_sheet("RTX 5080", 16303, 112.6, 56.3, 960, 64, 64),
-    "rtx-5070-ti": from_data_sheet("RTX 5070 Ti", 16303, 87.9, 43.9, 896, 64, 64),
-    "rtx-5070": from_data_sheet("RTX 5070", 12227, 61.7, 30.9, 672, 64, 64),
-    "rtx-5060-ti": from_data_sheet("RTX 5060 Ti 16 GB", 16311, 47.4, 23.7, 448, 32, 64),
+    "rtx-3090": from_data_sheet("RTX 3090", 24576, 71, 35.6, 936, 32, 64, _GEFORCE),
+    "rtx-3060": from_data_sheet("RTX 3060", 12288, 25.5, 12.7, 360, 32, 64, _GEFORCE),
+    "rtx-4090": from_data_sheet("RTX 4090", 24564, 165.2, 82.6, 1010, 32, 64, _GEFORCE),
+    "rtx-4080": from_data_sheet("RTX 4080", 16376, 97.5, 48.7, 717, 32, 64, _GEFORCE),
+    "rtx-4070": from_data_sheet("RTX 4070", 12282, 58.3, 29.2, 504, 32, 64, _GEFORCE),
+    "rtx-4060-ti": from_data_sheet("RTX 4060 Ti 16 GB", 16380, 44.1, 22.1, 288, 16, 64, _GEFORCE),
+    "rtx-5090": from_data_sheet("RTX 5090", 32607, 209.5, 104.8, 1790, 64, 64, _GEFORCE),
+    "rtx-5080": from_data_sheet("RTX 5080", 16303, 112.6, 56.3, 960, 64, 64, _GEFORCE),
+    "rtx-5070-ti": from_data_sheet("RTX 5070 Ti", 16303, 87.9, 43.9, 896, 64, 64, _GEFORCE),
+    "rtx-5070": from_data_sheet("RTX 5070", 12227, 61.7, 30.9, 672, 64, 64, _GEFORCE),
+    "rtx-5060-ti": from_data_sheet("RTX 5060 Ti 16 GB", 16311, 47.4, 23.7, 448, 32, 64, _GEFORCE),
     "a6000": from_data_sheet("RTX A6000", 49140, 154.8, 38.7, 768, 32, 64),
-    "rtx-6000-ada": from_data_sheet("RTX 6000 Ada", 49140, 364.2, 91.1, 960, 32, 64),
+    "rtx-6000-ada": from_data_sheet("RTX 6000 Ada", 49140, 364.2, 91.1, 960, 32, 64, _LARGE_ADA),
     "rtx-pro-6000": from_data_sheet("RTX PRO 6000", 97887, 503.8, 126, 1790, 64, 128),
-    "l40s": from_data_sheet("L40S", 46068, 362, 91.6, 864, 32, 64),
+    "l40s": from_data_sheet("L40S", 46068, 362, 91.6, 864, 32, 64, _LARGE_ADA),
     "a100": from_data_sheet("A100 80 GB", 81920, 312, 19.5, 2040, 32, 128),
     "a100-40gb": from_data_sheet("A100 40 GB", 40960, 312, 19.5, 1560, 32, 128),
     "h100": from_data_sheet("H100", 81559, 989, 67, 3350, 64, 128),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,9 @@ from .._devices.device import Device, Room
 from .._pytorch import private, storages, trees
 from .._pytorch.operators import Trait, describe
 from ..errors import ArgumentError
-from .allocator import Block, CachingAllocator
 from .contents import Contents, at_most
 from .machines import Machine
+from .workspaces import WORKSPACES
 
 META = torch.device("meta")
 _NO_ORDINAL = -1
@@ -64,24 +64,18 @@ class _Habits(NamedTuple):
     writes: bool
     draws: bool
     is_attention_backward: bool
+    workspace: Callable[[Any], int] | None
 
 
 class Meter(private.DispatchMode):
-    """Counts the bytes of live meta storages, and the FLOPs of the operations that make them.
+    """Counts the bytes of live meta storages, and the FLOPs of the operations that make them."""
 
-    Storages that it counts also take their memory from `allocator`, if there is one.
-    """
-
-    def __init__(
-        self, is_gpu: bool, most_followed_bytes: int, allocator: CachingAllocator | None = None
-    ) -> None:
+    def __init__(self, is_gpu: bool, most_followed_bytes: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops = 0.0
         self._is_gpu = is_gpu
         self._now_bytes = self._peak_bytes = 0
         self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
-        self._allocator = allocator
-        self._blocks: dict[weakref.ref[torch.UntypedStorage], Block] = {}
         self._contents = Contents(most_followed_bytes)
         #: Most meta kernels are slow Python, and every block asks them the same.
         self._layouts: dict[Hashable, tuple[Layout | list[Layout | None], float]] = {}
@@ -121,12 +115,8 @@ class Meter(private.DispatchMode):
             else:
                 result = self._run(func, habits, args, kwargs)
             self._count(result)
-            if habits.is_attention_backward and self._is_gpu:
-                # The kernel adds up the queries' gradient in an fp32 buffer of its own.
-                workspace_bytes = 4 * args[1].numel()
-                self._peak_bytes = max(self._peak_bytes, self._now_bytes + workspace_bytes)
-                if self._allocator is not None:
-                    self._allocator.free(self._allocator.malloc(workspace_bytes))
+            if habits.workspace is not None and self._is_gpu:
+                self._peak_bytes = max(self._peak_bytes, self._now_bytes + habits.workspace(args))
         return result
 
     def _run(self, operator: Any, habits: _Habits, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -186,14 +176,10 @@ class Meter(private.DispatchMode):
                 reference = weakref.ref(storage, self._free)
                 self._sizes[reference] = storage.nbytes()
                 self._now_bytes += storage.nbytes()
-                if self._allocator is not None and storage.nbytes():
-                    self._blocks[reference] = self._allocator.malloc(storage.nbytes())
         self._peak_bytes = max(self._peak_bytes, self._now_bytes)
 
     def _free(self, reference: weakref.ref[torch.UntypedStorage]) -> None:
         self._now_bytes -= self._sizes.pop(reference)
-        if self._allocator is not None and reference in self._blocks:
-            self._allocator.free(self._blocks.pop(reference))
 
 
 @functools.cache
@@ -204,6 +190,7 @@ def _habits_of(operator: Any) -> _Habits:
         writes=bool(description.written_keywords),
         draws=bool(description.traits & Trait.MAY_DRAW),
         is_attention_backward="scaled_dot_product" in name and name.endswith("_backward"),
+        workspace=WORKSPACES.get(name),
     )
 
 

@@ -19,7 +19,6 @@ from ..errors import ArgumentError
 from ..handle import apply
 from ..profiles import Profile, capture
 from ..profiles.profile import MOST_BYTES
-from .allocator import CachingAllocator
 from .contents import LARGE_BYTES, SMALL_BYTES, NeedsContents
 from .kernels import Kernels
 from .meta_device import MetaDevice, Meter
@@ -56,8 +55,7 @@ def _trace(
     copies: Mapping[str, int],
     most_followed_bytes: int,
 ) -> Trace:
-    allocator = CachingAllocator(MOST_BYTES) if training.machine.is_gpu else None
-    meter = Meter(training.machine.is_gpu, most_followed_bytes, allocator)
+    meter = Meter(training.machine.is_gpu, most_followed_bytes)
     twin = copy_to_meta(model, [model.get_submodule(p) for p in paths], training.quantize, meter)
     blocks = [twin.get_submodule(path) for path in paths]
     inputs = adopt_inputs(inputs, meter)
@@ -90,10 +88,7 @@ def _trace(
     profile.calls["weight_bytes"] = [sizes[block] for block in profile.calls["block"]]
     _ = profile.planner  # It checks the sizes.
     after_step_bytes = new_gradients_bytes + held.optimizer_step_bytes
-    lost_share = 1 - allocator.allocated.peak / allocator.needed_bytes if allocator else 0
-    return Trace(
-        profile, training, held, held_bytes, after_step_bytes, lost_share, max(tokens, default=None)
-    )
+    return Trace(profile, training, held, held_bytes, after_step_bytes, max(tokens, default=None))
 
 
 class _Gradients:

@@ -16,14 +16,12 @@ from ..blocks import Selector
 from ..profiles import Link, Policy, Profile, compare
 from ..profiles.profile import MOST_BYTES
 from ..settings import Budget
+from .allocator import NO_GAPS, Gaps
 from .machines import Machine
 from .weights import Footprint
 
 #: For a pinned copy. The engine's own first guess.
 _LATENCY_SECONDS = 20e-6
-#: Of a GPU's free memory, what the allocator loses under a plan that fills it. Training measures
-#: this, and `make bench-simulated` shows it for real sizes.
-_SETTLED_LOSS = 0.12
 _ROUNDING_BYTES = 2**10
 
 
@@ -43,6 +41,7 @@ class Training:
     autocast: torch.dtype | None = None
     loss: Callable[[Any], Tensor] | None = None
     blocks: Selector | None = None
+    gaps: Gaps = NO_GAPS
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,6 @@ class Trace:
     held_bytes: int
     #: Above the step's start: the gradients, and what the optimizer's step takes.
     after_step_bytes: int
-    #: Of what PyTorch's allocator needs for the step, the gaps that it cannot use or give back.
-    lost_share: float
     #: Of one sample, as the blocks see them, if that can be told.
     tokens: int | None
 
@@ -100,7 +97,7 @@ class Trace:
         if not self.training.machine.is_gpu or profile.budget.kind in ("extra", "min"):
             return profile
         memory, lean_bytes = profile.memory, self._lean_bytes(profile)
-        lost_bytes = int(_SETTLED_LOSS * memory.free_bytes)
+        lost_bytes = int(self.training.gaps.settled_share * memory.free_bytes)
         most_bytes = ceiling_bytes(memory.free_bytes, lean_bytes, lost_bytes)
         most_bytes = max(most_bytes, lean_bytes + _ROUNDING_BYTES)
         limit_bytes = memory.limit_bytes(profile.budget)
@@ -113,6 +110,7 @@ class Trace:
     def kept(self) -> Profile:
         step, machine = self.step, self.training.machine
         links = _links_of(self.training)
+        usable_share = (1 - step.memory.total_margin) * (1 - self.training.gaps.lean_share)
         held_bytes = min(self.held_bytes + machine.overhead_bytes, MOST_BYTES)
         return dataclasses.replace(
             step,
@@ -127,7 +125,7 @@ class Trace:
                 held_bytes=held_bytes,
                 free_bytes=max(machine.memory_bytes - held_bytes, 0),
                 total_reserve_bytes=0,
-                total_margin=1 - (1 - step.memory.total_margin) * (1 - self.lost_share),
+                total_margin=1 - usable_share,
             ),
             links=links,
             home=None if links or machine.is_gpu else _temporary_file(machine),

@@ -9,6 +9,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import torch
 
+from support import devices
 from support.gpu import release_memory, standin, unexpected_problems
 
 GPU = torch.device("cuda", 0)
@@ -92,6 +93,19 @@ def gpu():
     """The real GPU or the stand-in, with nothing left in its cache by earlier tests."""
     release_memory()
     return GPU
+
+
+@pytest.fixture
+def on_device(device):
+    """Has the models and inputs of `support` made on `device`."""
+    with devices.using(device):
+        yield device
+
+
+@pytest.fixture
+def on_gpu(gpu):
+    with devices.using(gpu):
+        yield gpu
 
 
 @pytest.fixture(autouse=True)

@@ -8,16 +8,17 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import recoup
 from recoup._devices.registry import device_for
 from recoup._pytorch import extensions
 from recoup._tape import raw_access
-from support import hazards, zoo
+from support import devices, hazards, zoo
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.sweeps import pairs
 from support.training import differences, train
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 SETTINGS = {
     "min": lambda folder: {"budget": "min"},
@@ -153,7 +154,7 @@ def test_a_step_that_another_thread_ends_just_before_a_block_is_joined_again(mon
     watch = raw_access.watch
 
     def end_the_step():
-        device_for(torch.device("cpu"))._end_step()
+        device_for(devices.current())._end_step()
         return watch()
 
     plain = hazards.plain_run("random_activations")

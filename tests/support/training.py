@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import recoup
 
-from . import zoo
+from . import devices, zoo
 from .memory import usage_of
 
 STEPS, LEARNING_RATE = 3, 0.01
@@ -65,14 +65,15 @@ def train(model, loss_at, steps=STEPS, peaks=None):
     """Returns each step's loss, gradients and RNG state, by name."""
     torch.manual_seed(0)
     record = {}
+    device = next(p.device for p in model.parameters() if p.requires_grad)
     for step in range(steps):
-        with recoup.measure_peak(next(model.parameters()).device) as peak:
+        with recoup.measure_peak(device) as peak:
             loss = loss_at(step)
             loss.backward()
         if peaks is not None:
             peaks.append(peak.bytes)
         record[f"step {step}: loss"] = loss.detach()
-        record[f"step {step}: RNG state"] = torch.get_rng_state()
+        record[f"step {step}: RNG state"] = devices.rng_state(device)
         with torch.no_grad():
             for index, parameter in enumerate(model.parameters()):
                 if parameter.grad is not None:
@@ -108,4 +109,4 @@ def plain_peak_bytes(name, variant, device):
 
 
 def _bits(tensor):
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return tensor.contiguous().view(-1).view(torch.uint8).cpu()

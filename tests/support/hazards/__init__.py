@@ -1,4 +1,4 @@
-"""Small CPU training programs that are hard to checkpoint, replay or offload.
+"""Small training programs that are hard to checkpoint, replay or offload.
 
 ``check(name, apply)`` trains one untouched copy and one that went through
 ``apply``, and lists all bitwise differences::
@@ -6,6 +6,8 @@
     @pytest.mark.parametrize("name", CASES)
     def test_matches_plain_training(name):
         assert check(name, enable_checkpointing) == []
+
+Models and inputs are made on ``devices.current()``.
 
 ``apply`` may wrap or replace the entries of ``model.blocks``, or the model, but
 must keep the original modules alive inside: steps hold references to them.

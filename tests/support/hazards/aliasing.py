@@ -52,7 +52,7 @@ def expanded_mask() -> Case:
 
     def step(model: nn.Module, i: int) -> Observed:
         x = sample()
-        return finish(loss_of(model(x, torch.rand(BATCH, TOKENS) > 0.3)), x=x)
+        return finish(loss_of(model(x, torch.rand(BATCH, TOKENS, device=x.device) > 0.3)), x=x)
 
     return Case(Net(body), step)
 

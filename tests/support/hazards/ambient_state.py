@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .. import devices
 from .parts import (
     DIM,
     Block,
@@ -78,19 +79,19 @@ def contextvar_gone() -> Case:
 
 
 def bf16() -> AbstractContextManager[Any]:
-    return torch.autocast("cpu", torch.bfloat16)
+    return torch.autocast(devices.current().type, torch.bfloat16)
 
 
 @case
 def autocast_backward_outside() -> Case:
-    """bf16 autocast with an fp32 island. Tiny, as CPU bf16 can be very slow."""
+    """bf16 autocast with an fp32 island. Narrow, as CPU bf16 can be very slow."""
 
     def body(b: Block, x: Tensor) -> Tensor:
         h = b.mlp(x)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             return x + b.mlp(h.float())
 
-    return standard(Net(body, dim=16), (2, 8, 16), bf16)
+    return standard(Net(body, dim=16), (2, 256, 16), bf16)
 
 
 @case
@@ -98,7 +99,7 @@ def autocast_weight_cache() -> Case:
     """The second forward reuses cast weights, so it runs fewer ops than the first."""
 
     def step(model: nn.Module, i: int) -> Observed:
-        x, y = sample(2, 8, 16), sample(2, 8, 16)
+        x, y = sample(2, 256, 16), sample(2, 256, 16)
         with bf16():
             loss = loss_of(model(x)) + loss_of(model(y))
         return finish(loss, x=x, y=y)
@@ -138,7 +139,9 @@ def default_dtype_context() -> Case:
         finally:
             torch.set_default_dtype(previous)
 
-    net = Net(lambda b, x: x + b.mlp(x * torch.linspace(0, 999, DIM).cos().float()))
+    net = Net(
+        lambda b, x: x + b.mlp(x * torch.linspace(0, 999, DIM, device=x.device).cos().float())
+    )
     return standard(net, during_forward=float64)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import recoup
 
+from .. import devices
 from .registry import CASES, Apply, Observed
 
 SEED, STEPS, LEARNING_RATE = 1234, 3, 0.05
@@ -39,8 +40,12 @@ def check(name: str, apply: Apply) -> list[str]:
     return differences_between(plain_run(name), train(name, apply))
 
 
-@functools.lru_cache(maxsize=1)
 def plain_run(name: str, large: bool = False) -> Run:
+    return _plain_run(name, large, devices.current())
+
+
+@functools.lru_cache(maxsize=1)
+def _plain_run(name: str, large: bool, device: torch.device) -> Run:
     with enlarged() if large else contextlib.nullcontext():
         return train(name, None)
 
@@ -76,6 +81,8 @@ def train(name: str, apply: Apply | None) -> Run:
     where = "during setup"
     try:
         torch.default_generator.manual_seed(SEED)
+        if devices.current().type == "cuda":
+            torch.cuda.manual_seed(SEED)
         random.seed(SEED)
         built = build()
         returned = None
@@ -86,7 +93,7 @@ def train(name: str, apply: Apply | None) -> Run:
         for i in range(STEPS):
             where = f"in step {i}"
             model.zero_grad()
-            with _without_collections(), recoup.measure_peak("cpu") as peak:
+            with _without_collections(), recoup.measure_peak(devices.current()) as peak:
                 observed = built.step(model, i)
             run.peaks.append(peak.bytes)
             run.snapshots.append(_snapshot(model, observed))
@@ -117,9 +124,9 @@ def _snapshot(model: nn.Module, observed: Observed) -> Snapshot:
     values: Snapshot = dict(observed)
     values.update((f"grad[{n}]", p.grad) for n, p in enumerate(model.parameters()))
     values.update((f"buffer[{n}]", b) for n, b in enumerate(model.buffers()))
-    values["torch_rng"] = torch.get_rng_state()
+    values["torch_rng"] = devices.rng_state(devices.current())
     values["python_rng"] = torch.tensor(random.getstate()[1])
-    return {k: None if v is None else v.detach().clone() for k, v in values.items()}
+    return {k: None if v is None else v.detach().to("cpu", copy=True) for k, v in values.items()}
 
 
 def _compare(want: Tensor | None, got: Tensor | None) -> str | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from .. import devices
 from .parts import (
     BATCH,
     DIM,
@@ -59,8 +60,8 @@ def inplace_on_metadata_and_constants() -> Case:
     """Shapes change in place, ``out=`` resizes, and a fresh literal is mutated."""
 
     def body(b: Block, x: Tensor) -> Tensor:
-        factor = torch.tensor([0.5] * DIM).add_(0.25)
-        shift = torch.empty(0)
+        factor = x.new_tensor([0.5] * DIM).add_(0.25)
+        shift = x.new_empty(0)
         torch.cos(x.detach(), out=shift)
         h = x * factor + shift
         h.unsqueeze_(0).transpose_(1, 2)
@@ -88,7 +89,7 @@ def saved_tensor_overwritten() -> Case:
     """A user bug that autograd reports. Raising or the true gradient both pass."""
 
     def step(model: nn.Module, i: int) -> Observed:
-        x, gate = sample(), torch.rand(BATCH, TOKENS, DIM)
+        x, gate = sample(), torch.rand(BATCH, TOKENS, DIM, device=devices.current())
         scratch = gate.clone()
         loss = loss_of(model(x, gate=scratch))
         scratch.mul_(2)

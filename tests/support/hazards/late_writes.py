@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import devices
 from .parts import BATCH, DIM, TOKENS, Block, Net, finish, loss_of, sample, standard
 from .registry import Case, Observed, case
 
@@ -43,7 +45,7 @@ def after_each_block(change: Callable[[Tensor], object]) -> Case:
 @case
 def condition_refilled_before_backward() -> Case:
     """A loader fills its one buffer with the next batch."""
-    shift = torch.empty(BATCH, TOKENS, DIM)
+    shift = torch.empty(BATCH, TOKENS, DIM, device=devices.current())
 
     def step(model: nn.Module, i: int) -> Observed:
         x = sample()
@@ -58,12 +60,14 @@ def condition_refilled_before_backward() -> Case:
 def condition_refilled_through_numpy() -> Case:
     """Two micro-batches share one array, of which a single row changes."""
     array = np.zeros((BATCH, TOKENS, DIM), np.float32)
+    on_gpu = torch.zeros(array.shape, device=devices.current())
 
     def step(model: nn.Module, i: int) -> Observed:
         x, losses = sample(), []
         for _ in range(2):
-            losses.append(loss_of(model(x, torch.from_numpy(array))))
-            array[0, 37] += 1
+            losses.append(loss_of(model(x, on_gpu if x.is_cuda else torch.from_numpy(array))))
+            with devices.array_of(on_gpu) if x.is_cuda else nullcontext(array) as shared:
+                shared[0, 37] += 1
         return finish(sum(losses), x=x)
 
     return Case(Net(conditioned), step)
@@ -89,7 +93,7 @@ def one_row_of_input_changed_through_data() -> Case:
 @case
 def input_rebound_after_block() -> Case:
     """Pipeline schedules free an activation in this way."""
-    return after_each_block(lambda x: setattr(x, "data", torch.empty(1)))
+    return after_each_block(lambda x: setattr(x, "data", x.new_empty(1)))
 
 
 @case
@@ -125,7 +129,7 @@ def output_changed_in_place() -> Case:
 @case
 def closed_over_tensor_changed() -> Case:
     """It is neither an argument nor a buffer."""
-    table = torch.randn(TOKENS, DIM)
+    table = torch.randn(TOKENS, DIM, device=devices.current())
     return after_forward(Net(lambda b, x: conditioned(b, x, table)), lambda _: table[5].add_(1))
 
 

@@ -13,6 +13,7 @@ from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations
 
+from .. import devices
 from .parts import BATCH, DIM, HEADS, TOKENS, Block, Net, finish, loss_of, sample, standard
 from .registry import Case, Observed, case
 
@@ -97,8 +98,8 @@ def random_activations() -> Case:
 @case
 def reseeding_inside_block() -> Case:
     def noisy(x: Tensor) -> Tensor:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(5)
+        with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
+            (torch.cuda if x.is_cuda else torch.default_generator).manual_seed(5)
             x = F.dropout(x, 0.2)
         return F.dropout(x, 0.2)
 
@@ -108,19 +109,19 @@ def reseeding_inside_block() -> Case:
 @case
 def numpy_generator() -> Case:
     generator = np.random.default_rng(0)
-    return applying(lambda x: x * torch.from_numpy(generator.random(DIM, np.float32)))
+    return applying(lambda x: x * torch.from_numpy(generator.random(DIM, np.float32)).to(x.device))
 
 
 @case
 def sparse_operand() -> Case:
-    matrix = torch.eye(DIM).roll(1, 0).to_sparse()
+    matrix = torch.eye(DIM, device=devices.current()).roll(1, 0).to_sparse()
     return applying(lambda x: torch.sparse.mm(matrix, x.flatten(0, 1).T).T.view_as(x))
 
 
 @case
 def nested_tensor() -> Case:
     def ragged(x: Tensor) -> Tensor:
-        offsets = torch.tensor([0, 100, BATCH * TOKENS])
+        offsets = torch.tensor([0, 100, BATCH * TOKENS], device=x.device)
         nested = torch.nested.nested_tensor_from_jagged(x.flatten(0, 1), offsets)
         return nested.sin().values().view_as(x)
 
@@ -194,7 +195,7 @@ def forward_mode_derivative() -> Case:
 def inference_tensor_read() -> Case:
     """It has no version counter."""
     with torch.inference_mode():
-        table = torch.randn(TOKENS, DIM)
+        table = torch.randn(TOKENS, DIM, device=devices.current())
     return applying(lambda x: x + table)
 
 
@@ -212,7 +213,8 @@ def function_marks_input_dirty() -> Case:
     class Double(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x: Tensor) -> Tensor:
-            x.detach().numpy()[...] *= 2
+            with devices.array_of(x) as array:
+                array *= 2
             ctx.mark_dirty(x)
             return x
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import devices
 from .parts import (
     TOKENS,
     Block,
@@ -24,7 +25,8 @@ class NumpyTanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         out = torch.empty_like(x)
-        np.tanh(x.detach().numpy(), out=out.numpy())
+        with devices.array_of(x) as source, devices.array_of(out) as result:
+            np.tanh(source, out=result)
         ctx.save_for_backward(out)
         return out
 
@@ -58,8 +60,8 @@ def raw_write_to_intermediate() -> Case:
 
     def body(b: Block, x: Tensor) -> Tensor:
         h = x * 2
-        array = h.detach().numpy()
-        array.clip(-1, 1, out=array)
+        with devices.array_of(h) as array:
+            array.clip(-1, 1, out=array)
         return x + b.mlp(h)
 
     return standard(Net(body))
@@ -67,7 +69,8 @@ def raw_write_to_intermediate() -> Case:
 
 @torch.library.custom_op("hazards::cube", mutates_args=())
 def cube(x: Tensor) -> Tensor:
-    return torch.from_numpy(np.square(x.detach().numpy())) * x
+    with devices.array_of(x) as array:
+        return torch.from_numpy(np.square(array)).to(x.device) * x
 
 
 cube.register_autograd(

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import devices
 from .registry import Case, Observed
 
 BATCH, TOKENS, DIM, HEADS, DEPTH = 2, 128, 64, 4, 3  # one activation is 64 KiB
@@ -66,6 +67,7 @@ class Net(nn.Module):
         self.route = route
         self.blocks = nn.ModuleList(Block(body, dim, extras) for _ in range(DEPTH))
         self.originals: list[Any] = list(self.blocks)  # unaffected by wrapping
+        self.to(devices.current())
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Cloned so that the first block, like the others, gets a non-leaf.
@@ -73,7 +75,7 @@ class Net(nn.Module):
 
 
 def sample(*shape: int) -> Tensor:
-    return torch.randn(shape or (BATCH, TOKENS, DIM), requires_grad=True)
+    return torch.randn(shape or (BATCH, TOKENS, DIM), device=devices.current(), requires_grad=True)
 
 
 def loss_of(output: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import random
 
 import torch
 
+from .. import devices
 from .parts import (
     Net,
     noisy,
@@ -21,8 +22,8 @@ def dropout() -> Case:
 
 @case
 def explicit_generator() -> Case:
-    generator = torch.Generator().manual_seed(7)
-    net = Net(lambda b, x: x + b.mlp(x * torch.rand(x.shape, generator=generator)))
+    generator = torch.Generator(devices.current()).manual_seed(7)
+    net = Net(lambda b, x: x + b.mlp(x * torch.rand(x.shape, generator=generator, device=x.device)))
     inner = standard(net)
     return Case(net, lambda m, i: {**inner.step(m, i), "state": generator.get_state()})
 

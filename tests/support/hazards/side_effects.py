@@ -109,7 +109,7 @@ def lazy_table() -> Case:
 
     def body(b: Block, x: Tensor) -> Tensor:
         if b.table is None:
-            ramp = torch.linspace(0, 3, TOKENS)[:, None]
+            ramp = torch.linspace(0, 3, TOKENS, device=x.device)[:, None]
             b.table = (ramp @ ramp[:DIM].T).cos()
         return x + b.mlp(x * b.table)
 
@@ -125,12 +125,12 @@ def conv3d_feature_cache() -> Case:
         cursor[0] += 1
         padded = torch.cat([cache[slot], x], dim=2)
         cache[slot] = padded[:, :, -2:].clone()
-        return x + F.silu(b.conv(padded))
+        return x + F.silu(b.conv(padded)).sin().cos().sin()
 
     def route(blocks: nn.ModuleList, video: Tensor) -> Tensor:
         chunks = video.chunk(2, dim=2)
         cache = [torch.zeros_like(chunks[0]) for _ in blocks]
         return torch.cat([chain(blocks, chunk, cache, [0]) for chunk in chunks], dim=2)
 
-    net = Net(body, route, conv=lambda: nn.Conv3d(8, 8, 3, padding=(0, 1, 1)))
+    net = Net(body, route, conv=lambda: nn.Conv3d(8, 8, (3, 1, 1)))
     return standard(net, (1, 8, 4, 32, 32))

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from .. import devices
 from .parts import (
     DIM,
     TOKENS,
@@ -138,7 +139,7 @@ def cache_object_grows() -> Case:
 @case
 def static_cache_overwritten() -> Case:
     """Each block writes its rows into one large buffer, and reads all that came before."""
-    cache = torch.zeros(4608, DIM)
+    cache = torch.zeros(4608, DIM, device=devices.current())
 
     def body(b: Block, x: Tensor) -> Tensor:
         h = x + cache[:TOKENS]
@@ -157,7 +158,9 @@ def later_block_writes_to_shared_argument() -> Case:
             state.add_(1)
         return out
 
-    net = Net(body, lambda blocks, x: chain(blocks, x, torch.zeros(4608, DIM)))
+    net = Net(
+        body, lambda blocks, x: chain(blocks, x, torch.zeros(4608, DIM, device=devices.current()))
+    )
     return standard(net)
 
 
@@ -217,7 +220,9 @@ def batched_gradients() -> Case:
         x = sample()
         out = model(x).mean((1, 2))
         return {
-            "rows": torch.autograd.grad(out, x, torch.eye(len(x))[:2], is_grads_batched=True)[0]
+            "rows": torch.autograd.grad(
+                out, x, torch.eye(len(x), device=x.device)[:2], is_grads_batched=True
+            )[0]
         }
 
     return Case(Net(noisy), step)

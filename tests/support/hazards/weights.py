@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .. import devices
 from .parts import (
     DIM,
     Block,
@@ -39,7 +40,7 @@ def lora_net() -> Net:
 def lora_frozen_input() -> Case:
     """Nothing that enters the first block requires grad; the head does."""
     net = lora_net()
-    net.head = nn.Linear(DIM, DIM)
+    net.head = nn.Linear(DIM, DIM, device=devices.current())
     return Case(net, lambda m, i: finish(loss_of(net.head(m(sample().detach())))))
 
 
@@ -68,7 +69,7 @@ def block_swap() -> Case:
     """``param.data`` is empty between a block's forward and its backward."""
 
     def evict(p: nn.Parameter) -> Callable[[], None]:
-        host, p.data = p.data.clone(), torch.empty(0)
+        host, p.data = p.data.clone(), p.new_empty(0)
         return lambda: setattr(p, "data", host)
 
     return standard(Net(route=swapping(evict)))
@@ -77,7 +78,7 @@ def block_swap() -> Case:
 def evict_and_recycle(p: nn.Parameter) -> Callable[[], None]:
     host = p.data.clone()
     p.data.fill_(1.0)
-    p.data = torch.empty(0)
+    p.data = p.new_empty(0)
     return lambda: setattr(p, "data", host)
 
 
@@ -109,7 +110,7 @@ class Int8Weight(Tensor):
     @staticmethod
     def __new__(cls, codes: Tensor) -> Int8Weight:
         self = Tensor._make_wrapper_subclass(
-            cls, codes.shape, strides=codes.stride(), dtype=torch.float32
+            cls, codes.shape, strides=codes.stride(), dtype=torch.float32, device=codes.device
         )
         self.codes = codes
         return self
@@ -127,7 +128,7 @@ class Int8Weight(Tensor):
 @case
 def subclass_weights() -> Case:
     def weight() -> nn.Parameter:
-        codes = torch.randint(-127, 128, (4 * DIM, DIM), dtype=torch.int8)
+        codes = torch.randint(-127, 128, (4 * DIM, DIM), dtype=torch.int8, device=devices.current())
         return nn.Parameter(Int8Weight(codes), requires_grad=False)
 
     def body(b: Block, x: Tensor) -> Tensor:

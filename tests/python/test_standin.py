@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from support.gpu import expecting_problems, standin
+from support.gpu import expecting_problems, leaving_free, standin
 
 pytestmark = pytest.mark.standin
 
@@ -125,3 +125,35 @@ def test_reuse_of_memory_that_another_stream_reads_is_a_race(is_recorded, gpu):
         torch.zeros(2**23, device=gpu)
     torch.cuda.synchronize()
     assert bool(problems) != is_recorded
+
+
+def test_process_may_end_while_autograds_thread_is_still_letting_go_of_a_backward_pass():
+    program = """if True:
+        import os, torch
+
+        def give_way(_):  # Autograd's thread then runs only while the main one waits.
+            os.sched_setaffinity(0, one_core)
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+        one_core = {min(os.sched_getaffinity(0))}
+        os.sched_setaffinity(0, one_core)
+        x = torch.ones(8, device="cuda", requires_grad=True)
+        x.register_hook(give_way)
+        (x * 2).sum().backward()
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_kernel_outside_aten_is_reported_as_having_no_values():
+    with expecting_problems() as problems:
+        torch.cuda._sleep(1)
+    assert [problem.startswith("no values") for problem in problems] == [True]
+
+
+def test_leaving_free_is_exact(gpu):
+    with leaving_free(5 * 2**19):
+        held = [torch.empty(2**17, device=gpu) for _ in range(5)]
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(1, device=gpu)
+        held.pop()
+        torch.empty(2**17, device=gpu)

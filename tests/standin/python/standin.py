@@ -1,4 +1,4 @@
-"""What a script can ask the stand-in: `counters()`, `counting()` and `problems()`."""
+"""What a script can ask of the stand-in GPU, or change in it."""
 
 import atexit
 import collections
@@ -10,14 +10,15 @@ import os
 import signal
 import sys
 import time
+from unittest import mock
 
 _ticks = itertools.count()
-_shim = ctypes.CDLL("libcuda.so.1")
-_shim.standin_report.restype = ctypes.c_char_p
+_libcuda = ctypes.CDLL("libcuda.so.1")
+_libcuda.standin_report.restype = ctypes.c_char_p
 
 
 def _report(kind):
-    rows = (line.partition(" ") for line in _shim.standin_report(kind).decode().splitlines())
+    rows = (line.partition(" ") for line in _libcuda.standin_report(kind).decode().splitlines())
     return collections.Counter({name: float(number) for number, _, name in rows})
 
 
@@ -33,7 +34,7 @@ def problems():
 
 def set_memory(count):
     """Gives each card that many bytes from now on, or what is in use if that is more."""
-    _shim.standin_set_memory(ctypes.c_size_t(count))
+    _libcuda.standin_set_memory(ctypes.c_size_t(count))
 
 
 @contextlib.contextmanager
@@ -44,20 +45,39 @@ def counting():
     added.update(counters() - before)
 
 
-def start():
+@contextlib.contextmanager
+def ignoring_waits():
+    """The driver's `cuStreamWaitEvent`, which recoup calls and PyTorch does not, does nothing."""
+    _libcuda.standin_ignore_waits(1)
+    try:
+        yield
+    finally:
+        _libcuda.standin_ignore_waits(0)
+
+
+@contextlib.contextmanager
+def pinning_at_most(more_bytes):
+    """The driver pins only this much beyond what is pinned now, as under WSL."""
+    most_mib = (counters()["pinned_bytes"] + more_bytes) / 2**20
+    with mock.patch.dict(os.environ, STANDIN_PINNED_MIB=str(most_mib)):
+        yield
+
+
+def start(torch):
     import standin_twins  # noqa: F401
-    import torch
 
     torch.ops.load_library(os.path.join(os.environ["STANDIN_BUILD"], "follower.so"))
     torch.ops.standin.follow()
-    atexit.register(_summarise)
+    torch._C._jit_override_can_fuse_on_gpu(False)  # A fused kernel would have no values.
+    atexit.register(_finish, torch)
     if "STANDIN_VALUE_LIMIT" in os.environ:  # So that benchmarks show the modelled time.
         time.perf_counter = lambda: counters()["seconds"] + next(_ticks) * 1e-9
     if "STANDIN_TRACE" in os.environ:
         faulthandler.register(signal.SIGUSR1, sys.__stderr__, all_threads=False)
 
 
-def _summarise():
-    time.sleep(1)  # Or plain PyTorch too can abort here, if Python ends just after a backward.
+def _finish(torch):
+    if torch.cuda.is_initialized():
+        torch.ops.standin.await_autograd()
     for text, count in problems().items():
         print(f"standin: {count:.0f} times: {text}", file=sys.stderr)

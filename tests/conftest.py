@@ -10,7 +10,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 import torch
 
 from support import devices
-from support.gpu import release_memory, standin, unexpected_problems
+from support.gpu import make_workspaces, release_memory, standin, unexpected_problems
 
 GPU = torch.device("cuda", 0)
 NO_GPU = "there is no GPU: tests/standin/run -m pytest ... provides a stand-in"
@@ -85,7 +85,10 @@ def pytest_runtest_call():
 @pytest.fixture(scope="session")
 def device(request):
     """The CPU, or with `--device cuda` the GPU."""
-    return GPU if request.config.getoption("--device") == "cuda" else torch.device("cpu")
+    if request.config.getoption("--device") == "cpu":
+        return torch.device("cpu")
+    make_workspaces()  # Or they would count as part of some test's first step.
+    return GPU
 
 
 @pytest.fixture
@@ -134,12 +137,3 @@ def one_rank_group(tmp_path):
     )
     yield
     torch.distributed.destroy_process_group()
-
-
-@pytest.fixture
-def emulated():
-    """An emulated GPU of 4 GiB, which `leave_free` makes smaller."""
-    from support.emulated_gpu import emulated_gpu
-
-    with emulated_gpu() as made:
-        yield made

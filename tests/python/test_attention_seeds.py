@@ -13,9 +13,13 @@ import torch.nn.functional as F
 import recoup
 from support import hazards
 
-pytestmark = pytest.mark.skipif(
-    importlib.util.find_spec("flash_attn") is not None, reason="flash-attn owns the name used here"
-)
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.skipif(
+        importlib.util.find_spec("flash_attn") is not None,
+        reason="flash-attn owns the name used here",
+    ),
+]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +28,7 @@ def attention():
 
     @torch.library.custom_op("flash_attn::_flash_attn_varlen_forward", mutates_args=())
     def forward(query: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return query.softmax(-1), torch.full((2,), memory["content"])
+        return query.softmax(-1), torch.full((2,), memory["content"], device=query.device)
 
     def backward(ctx, gradient, _):
         memory["content"] += 1

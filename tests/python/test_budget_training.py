@@ -1,5 +1,6 @@
 """Real models train under a budget exactly as they do without one."""
 
+import contextlib
 import copy
 
 import peft
@@ -8,6 +9,7 @@ import transformers
 
 import recoup
 from support import sweeps, zoo
+from support.gpu import standin
 from support.training import VARIANTS, differences, plain_record, reused, train
 
 TEXT = (
@@ -44,6 +46,35 @@ def test_zoo_drops_values_and_matches_plain_training(name, variant, device, tmp_
     for folder in (None, tmp_path):
         _, peak_bytes = check(f"+{middling_bytes}B", offload_dir=folder)
         assert peak_bytes <= middling_bytes
+
+
+GPU_SETTINGS = {
+    "defaults": lambda folder: {},
+    "min": lambda folder: {"budget": "min"},
+    "full": lambda folder: {"policy": "full", "verify": "always"},
+    "offload": lambda folder: {"policy": "offload"},
+    "spilling": lambda folder: {"policy": "offload", "host_budget": 2**16, "offload_dir": folder},
+}
+
+
+def gpu_cases():
+    """Each model runs under `min`, and Wan under all settings. The rest is a sweep."""
+    for name in zoo.MODELS:
+        for setting in GPU_SETTINGS:
+            marks = () if name == "wan" or setting == "min" else pytest.mark.sweep
+            yield pytest.param(name, setting, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "setting"), list(gpu_cases()))
+def test_zoo_on_a_gpu_matches_plain_training(name, setting, gpu, tmp_path):
+    expected, training = plain_record(name, "lora_dropout", gpu), reused(name, "lora_dropout", gpu)
+    handle = recoup.apply(training.model, **GPU_SETTINGS[setting](tmp_path))
+    with standin.counting() if standin else contextlib.nullcontext() as counted:
+        assert differences(training.train(), expected) == []
+    handle.remove()
+    if setting in ("min", "offload", "spilling"):
+        assert handle.stats().offloaded_bytes > 0
+        assert not standin or counted["bytes_in"] >= handle.stats().offloaded_bytes
 
 
 @pytest.mark.parametrize("variant", ["lora_dropout", pytest.param("full", marks=pytest.mark.sweep)])

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from recoup._devices.device import Room
+from recoup._devices.registry import device_for
 from recoup.checking import sizes, trials
 from recoup.checking.model import VideoTransformer
 from recoup.checking.reference import Reference
 from support.commands import json_of, refusal_of, run
-from support.emulated_gpu import emulated_gpu
+from support.gpu import expecting_problems, standin
 
 GIB = 2**30
 TINY = replace(sizes.SMALLEST, layers=5, heads=1, ffn_width=128, clip=(1, 32, 32))
@@ -24,36 +25,38 @@ def tiny(monkeypatch):
     monkeypatch.setattr(sizes, "SMALLEST", TINY)
 
 
-def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(emulated, tiny):
-    report = json_of("check", "--quick", "--device", "cpu")
+def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(gpu, tiny):
+    torch.use_deterministic_algorithms(False)  # As the command has it.
+    report = json_of("check", "--quick", "--device", "cuda")
     found = {trial["name"]: trial for trial in report["attention"] + report["fine_tuning"]}
-    assert (report["device"], report["faults"]) == ("emulated GPU", [])
-    assert found["cuDNN attention"]["skipped"]
-    assert found["flash attention"]["agreement"]["error"] == 0
+    assert (report["device"], report["faults"]) == (torch.cuda.get_device_name(), [])
+    kernels = found["flash attention"], found["cuDNN attention"]
+    assert [trial["skipped"] for trial in kernels] == [None, None]
     same = found["recoup, in the same memory"]
     assert same["cost"]["peak_bytes"] <= found["full checkpointing"]["cost"]["peak_bytes"]
-    assert same["agreement"]["error"] == 0
-    assert emulated.state.in_bytes > same["offloaded_bytes"] > 0
+    assert same["offloaded_bytes"] > 0
     resident, streamed = report["streaming"]
     assert streamed["cost"]["peak_bytes"] < 0.75 * resident["cost"]["peak_bytes"]
     assert streamed["streamed_bytes"] > streamed["budget_bytes"]
-    assert streamed["agreement"]["error"] == 0
+    if standin:  # A real GPU's kernels differ from run to run, which `faults` allows for.
+        assert [trial["agreement"]["error"] for trial in (*kernels, same, streamed)] == [0] * 4
 
 
-def test_copies_that_arrive_too_late_are_a_fault(tiny, monkeypatch):
+@pytest.mark.standin
+def test_copies_that_arrive_too_late_are_a_fault(gpu, tiny, monkeypatch):
     for name in ("fine_tuning_trials", "streaming_trials"):
         monkeypatch.setattr(f"recoup.commands.check.{name}", lambda *_: [])
-    with pytest.raises(AssertionError, match="freed while a copy"), emulated_gpu() as gpu:
-        gpu.state.ignores_waits = True
-        status, out, _ = run("check", "--quick", "--device", "cpu")
+    with expecting_problems() as races, standin.ignoring_waits():
+        status, out, _ = run("check", "--quick", "--device", "cuda")
+    assert races
     assert status == 1
     assert "FAULT: flash attention" in out
 
 
-def test_step_beyond_its_budget_is_a_fault(emulated, monkeypatch):
+def test_step_beyond_its_budget_is_a_fault(gpu, monkeypatch):
     apply = trials.apply
     monkeypatch.setattr(trials, "apply", lambda model, **_: apply(model, policy="none"))
-    found = trials.fine_tuning_trials(TINY, torch.float32, emulated.device, None)
+    found = trials.fine_tuning_trials(TINY, torch.float32, device_for(gpu), None)
     assert next(found).faults == []
     assert "with a budget of" in next(found).faults[0]
 

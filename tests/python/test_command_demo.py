@@ -3,10 +3,13 @@ import re
 import pytest
 
 from recoup.cli import main
-from recoup.commands import demo
+from recoup.commands import _demo_training, demo
+from support.gpu import standin
 
 
-def test_demo_trains_three_ways_to_the_same_falling_loss(capsys, device):
+def test_demo_trains_three_ways_to_the_same_falling_loss(capsys, device, monkeypatch):
+    if standin:  # It computes on the CPU.
+        monkeypatch.setitem(_demo_training._SIZES, "cuda", _demo_training._SIZES["cpu"])
     argv = ["demo", "--steps", "3", "--layers", "3", "--frames", "2", "--device", device.type]
     assert main(argv) == 0
     output = capsys.readouterr().out

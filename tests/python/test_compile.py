@@ -8,7 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import recoup
+from support import devices
+from support.gpu import skip_on_standin
 from support.training import differences, train
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 WIDTH, DEPTH, STEPS = 32, 6, 3
 
@@ -28,6 +32,7 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
+        self.to(devices.current())
 
     def forward(self, x):
         x = x.sin()
@@ -99,16 +104,17 @@ def build():
 def record_of(model, steps=STEPS, peaks=None):
     def loss_at(step):
         x = torch.randn(512, WIDTH, generator=torch.Generator().manual_seed(step))
-        return model(x.requires_grad_()).square().mean()
+        return model(x.to(devices.current()).requires_grad_()).square().mean()
 
     return train(model, loss_at, steps, peaks)
 
 
 @pytest.fixture(scope="module")
-def plain():
+def plain(device):
     """AOTAutograd's eager kernels give what eager mode gives, however the graph is cut."""
     peaks = []
-    return record_of(build(), peaks=peaks), max(peaks)
+    with devices.using(device):
+        return record_of(build(), peaks=peaks), max(peaks)
 
 
 def check(model, backend, plain, budget_bytes):
@@ -175,7 +181,7 @@ def test_one_graph_around_the_model_fails_with_the_remedy():
     recoup.apply(model)
     step = torch.compile(lambda x: model(x).sum(), backend="eager", fullgraph=True)
     with pytest.raises(RuntimeError, match="recoup has to run between a model's blocks"):
-        step(torch.randn(4, WIDTH))
+        step(torch.randn(4, WIDTH, device=devices.current()))
 
 
 class Attending(Block):
@@ -186,11 +192,14 @@ class Attending(Block):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_rerun_is_handed_its_attention_and_does_not_compile_again(backend):
+def test_rerun_is_handed_its_attention_and_does_not_compile_again(backend, device):
+    if backend == "inductor":
+        skip_on_standin(device, "the values of Triton's kernels")
+
     def compiled():
         torch.manual_seed(0)
         model = Model()
-        model.blocks = nn.ModuleList(Attending() for _ in range(DEPTH))
+        model.blocks = nn.ModuleList(Attending() for _ in range(DEPTH)).to(device)
         return blocks_in_place(model, backend=backend, fullgraph=True)
 
     expected, model = record_of(compiled()), compiled()

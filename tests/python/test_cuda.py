@@ -1,12 +1,7 @@
-"""Training on a GPU: on the machine's own if it has one, and otherwise on the emulated one.
-
-This file needs only torch and pytest. `pytest --device cuda` runs the rest of the suite on the GPU
-too. Speed is `bench/gpu.py`'s business.
-"""
+"""Training on a GPU. This file needs only torch, numpy and pytest. bench/gpu.py measures speed."""
 
 import contextlib
 import functools
-import gc
 
 import pytest
 import torch
@@ -16,20 +11,20 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import recoup
-from recoup._devices.registry import device_for
 from recoup.checking.reference import Reference
 from recoup.errors import RecoupWarning
-from support.emulated_gpu import emulated_gpu
+from support.gpu import leaving_free, standin
 from support.training import differences
 from support.zoo import build
 
-IS_REAL = torch.cuda.is_available()
-real_only = pytest.mark.skipif(not IS_REAL, reason="needs a CUDA GPU")
+pytestmark = pytest.mark.usefixtures("gpu")
 
-DEVICE = torch.device("cuda", 0) if IS_REAL else torch.device("cpu")
-TOKENS, WIDTH, HEADS, DEPTH = (4096, 512, 8, 8) if IS_REAL else (256, 32, 1, 8)
-DTYPES = [torch.bfloat16, torch.float16] if IS_REAL else [torch.float32]
-#: Eight hidden states on a real GPU.
+DEVICE = torch.device("cuda", 0)
+#: The stand-in computes on the CPU. On a real GPU, copies must last long enough to overlap.
+TOKENS, WIDTH, HEADS, DEPTH = (256, 64, 1, 8) if standin else (4096, 512, 8, 8)
+DTYPES = [torch.bfloat16, torch.float16]
+DROPOUT = 0.125  # cuDNN's attention takes only sixteenths.
+#: Eight hidden states.
 SOME_BYTES = 16 * TOKENS * WIDTH
 LEAN = {
     "min": {"budget": "min"},
@@ -51,8 +46,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         heads = self.qkv(self.norms[0](x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        # The CPU's fused kernel has no dropout.
-        attended = F.scaled_dot_product_attention(*heads, dropout_p=self.dropout * IS_REAL)
+        attended = F.scaled_dot_product_attention(*heads, dropout_p=self.dropout)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + F.dropout(self.down(F.gelu(self.up(self.norms[1](x)))), self.dropout)
 
@@ -70,7 +64,7 @@ class Run:
 
     def forward(self, tokens=TOKENS):
         x = torch.randn(1, tokens, WIDTH, device=self.device)
-        with torch.autocast("cuda", self.dtype) if IS_REAL else contextlib.nullcontext():
+        with torch.autocast("cuda", self.dtype):
             return self.model(x).float().square().mean()
 
     def outcome(self, seed):
@@ -82,7 +76,7 @@ class Run:
 
     def train(self, lengths=(TOKENS,) * 4, around_forward=contextlib.nullcontext):
         torch.manual_seed(0)
-        device, record = device_for(self.device), {}
+        record = {}
         for step, tokens in enumerate(lengths):
             with recoup.measure_peak(self.device) as peak:
                 with around_forward():
@@ -90,33 +84,21 @@ class Run:
                     scaled = self.scaler.scale(loss)
                 scaled.backward()
             self.peaks.append(peak.bytes)
-            device.synchronize()
-            record[f"step {step}: loss"] = device.to_host(loss.detach())
-            record[f"step {step}: RNG state"] = device.to_host(device.generator().get_state())
+            record[f"step {step}: loss"] = loss.detach().cpu()
+            record[f"step {step}: RNG state"] = torch.cuda.get_rng_state(self.device)
             for name, parameter in self.model.named_parameters():
-                record[f"step {step}: {name}"] = device.to_host(parameter.grad)
+                record[f"step {step}: {name}"] = parameter.grad.cpu()
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
         return record
 
 
-@pytest.fixture(autouse=True)
-def cuda():
-    """`torch.cuda`, or what stands for it."""
-    gc.collect()
-    with contextlib.nullcontext(torch) if IS_REAL else emulated_gpu() as owner:
-        yield owner.cuda
-
-
-@pytest.fixture(autouse=True)
-def deterministic(monkeypatch):
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    # Filling would hide the outputs that kernels leave unwritten in real training.
-    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
-    yield
-    torch.use_deterministic_algorithms(before)
+@pytest.fixture
+def small_workspaces():
+    """Flash attention's deterministic backward takes a buffer for each of the GPU's processors."""
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        yield
 
 
 def check(settings, options=None, **how):
@@ -134,20 +116,19 @@ def check(settings, options=None, **how):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("lean", LEAN)
 def test_autocast_scaler_and_dropout_match_plain_training(lean, dtype):
-    check(LEAN[lean], {"dtype": dtype, "dropout": 0.1})
+    check(LEAN[lean], {"dtype": dtype, "dropout": DROPOUT})
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1] if IS_REAL else [0.0])
+@pytest.mark.parametrize("dropout", [0.0, DROPOUT])
 @pytest.mark.parametrize("policy", ["full", "offload"])
-@pytest.mark.parametrize("name", ["FLASH", "EFFICIENT", "CUDNN"] if IS_REAL else ["FLASH"])
+@pytest.mark.parametrize("name", ["FLASH", "EFFICIENT", "CUDNN"])
 def test_attention_kernel_gets_back_what_it_saved(name, policy, dropout):
+    if name != "EFFICIENT" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this kernel needs an Ampere card or a later one")
     torch.use_deterministic_algorithms(False)  # which would rule out cuDNN's kernel
     plain, run = Run(dropout=dropout), Run(dropout=dropout)
     with sdpa_kernel(getattr(SDPBackend, f"{name}_ATTENTION")):
-        try:
-            references = [Reference(functools.partial(plain.outcome, seed)) for seed in range(3)]
-        except RuntimeError as error:
-            pytest.skip(f"plain training cannot use {name} here: {error}")
+        references = [Reference(functools.partial(plain.outcome, seed)) for seed in range(3)]
         handle = recoup.apply(run.model, policy=policy, verify="always")
         for seed, reference in enumerate(references):
             assert reference.judge(run.outcome(seed)).holds
@@ -157,7 +138,7 @@ def test_attention_kernel_gets_back_what_it_saved(name, policy, dropout):
 
 @pytest.mark.parametrize("offload", ["auto", False])
 @pytest.mark.parametrize("share", [0.4, 0.7])
-def test_budget_holds_on_every_step_by_pytorchs_own_counter(share, offload):
+def test_budget_holds_on_every_step_by_pytorchs_own_counter(share, offload, small_workspaces):
     plain = Run()
     plain.train()
     budget_bytes = int(share * plain.peaks[-1])
@@ -165,7 +146,7 @@ def test_budget_holds_on_every_step_by_pytorchs_own_counter(share, offload):
     assert max(run.peaks) <= budget_bytes
 
 
-def test_full_checkpointings_peak_is_a_budget_that_holds_and_offloads():
+def test_full_checkpointings_peak_is_a_budget_that_holds_and_offloads(small_workspaces):
     full = Run()
     for block in full.model:
         block.forward = lambda x, forward=block.forward: torch.utils.checkpoint.checkpoint(
@@ -177,21 +158,16 @@ def test_full_checkpointings_peak_is_a_budget_that_holds_and_offloads():
     assert stats.offloaded_bytes > 0
 
 
-def test_auto_budget_leaves_room_for_optimizer_state_on_a_small_device(cuda):
+def test_auto_budget_leaves_room_for_optimizer_state_on_a_small_device(small_workspaces):
     plain = Run()
     plain.train()
     step_bytes = plain.peaks[-1]
     del plain
     run = Run()
-    cuda.empty_cache()
     state_bytes = 2 * sum(p.nbytes for p in run.model.parameters())
-    allowed_bytes = cuda.memory_reserved() + state_bytes + 3 * step_bytes // 4
     handle = recoup.apply(run.model)
-    cuda.set_per_process_memory_fraction(allowed_bytes / cuda.mem_get_info()[1])
-    try:
+    with leaving_free(state_bytes + 3 * step_bytes // 4):
         run.train([TOKENS] * 8)
-    finally:
-        cuda.set_per_process_memory_fraction(1.0)
     assert handle.stats().recomputed_bytes + handle.stats().offloaded_bytes > 0
 
 
@@ -209,18 +185,17 @@ def test_shapes_may_change_from_step_to_step():
     check(LEAN["min"], lengths=[TOKENS, TOKENS // 2, TOKENS, TOKENS - 56, TOKENS // 2, TOKENS])
 
 
-def test_users_peak_counter_is_never_reset(cuda):
+def test_users_peak_counter_is_never_reset():
     run = Run()
     recoup.apply(run.model, budget="min")
-    cuda.reset_peak_memory_stats()
+    torch.cuda.reset_peak_memory_stats()
     torch.empty(64 * SOME_BYTES, dtype=torch.uint8, device=DEVICE)
-    peak_bytes = cuda.max_memory_allocated()
+    peak_bytes = torch.cuda.max_memory_allocated()
     for _ in range(3):
         run.forward().backward()
-    assert cuda.max_memory_allocated() == peak_bytes
+    assert torch.cuda.max_memory_allocated() == peak_bytes
 
 
-@real_only
 @pytest.mark.parametrize("lean", ["min", "offload"])
 def test_forward_on_a_side_stream(lean):
     stream = torch.cuda.Stream()
@@ -237,12 +212,11 @@ def test_forward_on_a_side_stream(lean):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_device_other_than_the_current_one():
-    _, stats = check(LEAN["min"], {"device": "cuda:1", "dropout": 0.1})
+    _, stats = check(LEAN["min"], {"device": "cuda:1", "dropout": DROPOUT})
     assert stats.offloaded_bytes > 0
     assert torch.cuda.current_device() == 0
 
 
-@real_only
 def test_settled_step_never_has_pytorch_wait_for_the_device():
     run = Run()
     recoup.apply(run.model, budget="min", verify="never")
@@ -255,7 +229,7 @@ def test_settled_step_never_has_pytorch_wait_for_the_device():
     assert recoup.handle_of(run.model).stats().offloaded_bytes > 0
 
 
-@real_only
+@pytest.mark.real_gpu
 def test_blocks_that_ask_for_cuda_graphs_train_as_compiled_ones():
     plain, run = Run(), Run()
     for plain_block, block in zip(plain.model, run.model, strict=True):
@@ -267,7 +241,6 @@ def test_blocks_that_ask_for_cuda_graphs_train_as_compiled_ones():
         assert differences(run.train(), expected) == []
 
 
-@real_only
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its checkpoint cannot be captured")
 def test_step_that_is_captured_in_a_cuda_graph_has_plain_gradients():
     plain, run = Run(), Run()

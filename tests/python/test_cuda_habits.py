@@ -1,4 +1,4 @@
-"""What GPUs' kernels, counters and compilers do differently, acted out on the emulated one."""
+"""What GPUs' kernels, counters and compilers do differently."""
 
 import atexit
 import contextlib
@@ -17,15 +17,14 @@ from recoup._devices.device import around_collections
 from recoup._devices.rocm import Rocm
 from recoup._pytorch import cuda_graphs
 from recoup.errors import RecoupWarning
-from support import hazards
+from support import checkpointing, hazards
+from support.gpu import peak_of, standin, traced_peak_of
 from support.training import Training
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("is_tuned", [False, True])
 def test_convolution_is_not_run_again_while_cudnn_times_its_algorithms(
-    is_tuned, emulated, monkeypatch
+    is_tuned, on_gpu, monkeypatch
 ):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_tuned)
     model = hazards.Net(
@@ -54,12 +53,12 @@ def test_forked_worker_does_not_read_the_device_when_it_collects_garbage(monkeyp
 
 
 @pytest.mark.parametrize(("name", "variant"), [("wan", "lora"), ("hunyuan_video", "full")])
-def test_budget_holds_and_is_used_after_a_far_higher_peak(name, variant, emulated):
-    training = Training(name, variant, CPU)
-    torch.empty(2**30, dtype=torch.uint8)
+def test_budget_holds_and_is_used_after_a_far_higher_peak(name, variant, on_gpu):
+    training = Training(name, variant, on_gpu)
+    torch.empty(2**30, dtype=torch.uint8, device=on_gpu)
 
     def peak_of_step():
-        peak_bytes = emulated.peak_of(lambda: training.loss().backward())
+        peak_bytes = traced_peak_of(lambda: training.loss().backward())
         training.model.zero_grad()
         return peak_bytes
 
@@ -75,24 +74,26 @@ def test_budget_holds_and_is_used_after_a_far_higher_peak(name, variant, emulate
         assert peaks[-1] >= 0.75 * budget_bytes
 
 
-def test_rocm_keeps_and_recomputes_without_nvidias_driver(emulated, monkeypatch, tmp_path):
+def test_rocm_keeps_and_recomputes_without_nvidias_driver(on_gpu, monkeypatch, tmp_path):
     monkeypatch.setenv("RECOUP_CUDA_DRIVER", str(tmp_path / "missing"))
     model = hazards.Net(hazards.noisy)
+
+    x = hazards.sample()
 
     def step():
         model.zero_grad()
         torch.manual_seed(0)
-        hazards.loss_of(model(hazards.sample())).backward()
+        hazards.loss_of(model(x.detach())).backward()
 
-    budget_bytes = int(0.8 * emulated.peak_of(step))
+    budget_bytes = int(0.8 * traced_peak_of(step))
     expected = [parameter.grad for parameter in model.parameters()]
-    with registry.standing_in(Rocm(CPU, emulated.cuda)):
+    with registry.standing_in(Rocm(on_gpu)):
         with pytest.raises(recoup.RecoupError, match="cannot offload"):
             recoup.apply(model, offload_dir=tmp_path)
         handle = recoup.apply(model, budget=f"+{budget_bytes}B")
         for _ in range(4):
             model.zero_grad()
-            assert emulated.peak_of(step) <= budget_bytes
+            assert traced_peak_of(step) <= budget_bytes
             assert all(map(torch.equal, (p.grad for p in model.parameters()), expected))
     assert handle.stats().recomputed_bytes > 0
     assert handle.stats().kept_bytes > 0
@@ -112,19 +113,17 @@ def test_apply_refuses_a_model_on_another_kind_of_device(kind):
 
 
 @pytest.mark.parametrize(("hip", "name"), [(None, "Cuda"), ("6.4", "Rocm")])
-def test_gpu_is_served_by_its_makers_class(hip, name, emulated, monkeypatch):
-    guards = []
+def test_gpu_is_served_by_its_makers_class(hip, name, monkeypatch):
+    guards, served = [], SimpleNamespace(is_host=False)
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(registry, name, lambda _: emulated.device)
+    monkeypatch.setattr(registry, name, lambda _: served)
     monkeypatch.setattr(cuda_graphs, "skip_when", guards.append)
     with mock.patch.dict(registry._devices):
-        assert registry.device_for(torch.device("cuda", 7)) is emulated.device
+        assert registry.device_for(torch.device("cuda", 7)) is served
     assert guards == [registry._rules_out_cuda_graphs]
 
 
-def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(
-    emulated, monkeypatch
-):
+def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(on_gpu, monkeypatch):
     from torch._inductor.output_code import CompiledFxGraph
 
     def is_skipped(cudagraph_info="asked for", **kind):
@@ -146,33 +145,32 @@ def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(
     assert not is_skipped(cudagraph_info=None)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its checkpoint cannot be captured")
 @pytest.mark.parametrize("checkpoints_itself", [False, True])
-def test_captured_step_neither_copies_nor_waits_nor_keeps_everything(checkpoints_itself, emulated):
-    training = Training("wan", "lora", CPU)
-
-    def step():
-        training.model.zero_grad()
-        training.loss().backward()
-
-    def gradients():
-        return [p.grad for p in training.model.parameters() if p.requires_grad]
-
-    plain_bytes, expected = emulated.peak_of(step), gradients()
-    if checkpoints_itself:
-        training.model.enable_gradient_checkpointing()
-    handle = recoup.apply(training.model, budget="min")
-    step()
-    before = emulated.state.out_bytes, emulated.state.host_waits, handle.stats().steps
-    emulated.cuda.is_capturing = True
+def test_captured_step_neither_copies_nor_waits_nor_keeps_everything(checkpoints_itself, on_gpu):
+    """CUDA refuses a wait during a capture."""
+    model = checkpointing.STYLES["around"]() if checkpoints_itself else checkpointing.Model()
+    plain, x = checkpointing.Model(), torch.randn(4096, checkpointing.WIDTH, device=on_gpu)
+    plain_bytes = peak_of(lambda: plain(x).square().mean().backward())
+    handle = recoup.apply(model, budget="min")
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        model(x).square().mean().backward()
+    model.zero_grad()
     warns = pytest.warns(RecoupWarning, match="captured")
     with (
         contextlib.nullcontext() if checkpoints_itself else warns,
-        torch.profiler.profile() as seen,
+        torch.cuda.graph(graph, stream=stream),
+        standin.counting() if standin else contextlib.nullcontext() as counted,
     ):
-        assert emulated.peak_of(step) < 0.7 * plain_bytes
-    assert (emulated.state.out_bytes, emulated.state.host_waits, handle.stats().steps) == before
-    assert not {"aten::item", "aten::equal"} & {event.name for event in seen.events()}
-    assert all(map(torch.equal, gradients(), expected))
+        peak_bytes = peak_of(lambda: model(x).square().mean().backward())
+    graph.replay()
+    assert peak_bytes < 0.7 * plain_bytes
+    assert handle.stats().steps == 1
+    assert not standin or counted["bytes_out"] == 0
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert torch.equal(ours.grad, theirs.grad)
 
 
 @pytest.mark.sweep
@@ -184,11 +182,11 @@ def test_gpu_benchmark_runs_in_its_tiny_mode(monkeypatch, capsys):
     assert capsys.readouterr().out.count("The budgets held.") == 2
 
 
-def test_a_loss_that_cannot_fit_after_shedding_runs_out_of_memory(emulated):
+def test_a_loss_that_cannot_fit_after_shedding_runs_out_of_memory(on_gpu):
     model = hazards.Net()
     recoup.apply(model)
     result = model(hazards.sample())
     with pytest.raises(torch.OutOfMemoryError):
-        result.new_zeros(2**31)
+        result.new_zeros(2**40)
     hazards.loss_of(result).backward()
     assert all(p.grad is not None for p in model.parameters())

@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import recoup
-from support import hazards
+from support import devices, hazards
 from support.hazards import DEPTH, DIM, Net, loss_of, sample
 from support.hazards.opaque_kernels import NumpyTanh
 from support.training import differences, train
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="Functions are not replayed")
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.skipif(torch.__version__ < "2.8", reason="Functions are not replayed"),
+]
 gain = {"value": 1.0}
 
 
@@ -69,15 +72,19 @@ def function_of(forward):
     return lambda *args: Kernel.apply(*args)  # Since PyTorch 2.16, a bound one is not met.
 
 
+def matrix():
+    return torch.randn(DIM, DIM, device=devices.current())
+
+
 def with_scale(weight):
     weight.scale = 0.25
     return weight
 
 
 WEIGHTS = {
-    "attribute": lambda: with_scale(nn.Parameter(torch.randn(DIM, DIM) / 8, False)),
-    "subclass": lambda: nn.Parameter(torch.randn(DIM, DIM).as_subclass(Scaled), False),
-    "buffer": lambda: with_scale(torch.randn(DIM, DIM) / 8),
+    "attribute": lambda: with_scale(nn.Parameter(matrix() / 8, False)),
+    "subclass": lambda: nn.Parameter(matrix().as_subclass(Scaled), False),
+    "buffer": lambda: with_scale(matrix() / 8),
 }
 
 
@@ -89,15 +96,9 @@ def record_of(first, settings=None, **extras):
     return record | dict(model.named_buffers()), handle and handle.stats()
 
 
-@pytest.fixture(params=["cpu", "gpu"])
-def anywhere(request):
-    if request.param == "gpu":
-        request.getfixturevalue("emulated")
-
-
 @pytest.mark.parametrize("settings", [{}, {"budget": "min"}, {"policy": "offload"}], ids=str)
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_saved_weight_keeps_its_class_and_attributes(kind, settings, anywhere):
+def test_saved_weight_keeps_its_class_and_attributes(kind, settings):
     def first(block, x):
         return QuantisedLinear.apply(x, block.frozen)
 
@@ -118,7 +119,7 @@ REPLAYED = {
 
 
 @pytest.mark.parametrize("name", REPLAYED)
-def test_function_is_replayed_and_its_block_is_not_run_again(name, anywhere):
+def test_function_is_replayed_and_its_block_is_not_run_again(name):
     np.random.seed(0)
     expected, _ = record_of(REPLAYED[name], frozen=WEIGHTS["attribute"])
     np.random.seed(0)
@@ -139,12 +140,14 @@ def counts_by_operator(x, counter):
 
 
 def counts_by_pointer(x, counter):
-    counter.numpy()[:] += 1
+    with devices.array_of(counter) as array:
+        array += 1
     return x * counter
 
 
 def halves_its_input_by_pointer(x, _):
-    x.detach().numpy()[:] *= 0.5
+    with devices.array_of(x) as array:
+        array *= 0.5
     return x + 1
 
 
@@ -175,7 +178,7 @@ def test_function_that_reads_a_value_through_a_global_is_exact():
     assert differences(record_of(first, {"policy": "full"})[0], record_of(first)[0]) == []
 
 
-def test_function_that_depends_on_what_has_changed_is_an_error_in_any_step(anywhere, monkeypatch):
+def test_function_that_depends_on_what_has_changed_is_an_error_in_any_step(monkeypatch):
     apply = function_of(lambda x, _: x * gain["value"])
     model = Net(lambda b, x: x + b.mlp(apply(x, None)))
     recoup.apply(model, policy="full")
@@ -225,7 +228,7 @@ def test_function_that_is_defined_in_each_call_is_not_kept():
 
 
 @pytest.mark.parametrize("settings", [{}, {"budget": "min"}, {"policy": "full"}], ids=str)
-def test_function_that_cannot_be_replayed_may_read_the_blocks_argument(settings, anywhere):
+def test_function_that_cannot_be_replayed_may_read_the_blocks_argument(settings):
     apply = function_of(lambda x, block: x * block.norm.weight)
 
     def record(settings):

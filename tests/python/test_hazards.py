@@ -1,19 +1,21 @@
 """Programs that are hard to checkpoint train exactly, or fail loudly, and in less memory."""
 
 import functools
-import itertools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._pytree import tree_map_only
 
 import recoup
 from recoup._devices.registry import device_for
 from recoup._pytorch import extensions
 from recoup._tape import raw_access
 from support import devices, hazards, zoo
+from support.gpu import skip_on_standin
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.sweeps import pairs
 from support.training import differences, train
@@ -21,8 +23,8 @@ from support.training import differences, train
 pytestmark = pytest.mark.usefixtures("on_device")
 
 SETTINGS = {
-    "min": lambda folder: {"budget": "min"},
-    "min_with_disk": lambda folder: {"budget": "min", "offload_dir": folder},
+    "min": lambda folder: {"budget": "min", "offload": False},
+    "min_with_tiers": lambda folder: {"budget": "min", "offload_dir": folder},
     "full": lambda folder: {"policy": "full"},
 }
 #: Each of these is explained in docs/exactness.md.
@@ -41,11 +43,6 @@ LOUD_WHEN_LARGE = dict.fromkeys(
 #: The most that a step may take of plain training's peak, where saved tensors are most of that.
 SHARE = 0.8
 OTHER_SHARES = {
-    # Weights and their gradients outweigh these tiny activations.
-    "autocast_backward_outside": 0.97,
-    "autocast_around_backward": 0.97,
-    # The same, with a kernel's workspace on some CPUs, so only `stats` shows a saving.
-    "autocast_weight_cache": 1.02,
     # Torch's own checkpoint has dropped most of them already.
     "nested_checkpoint": 0.95,
     # A retained graph frees nothing that a plan has kept.
@@ -54,11 +51,20 @@ OTHER_SHARES = {
     # Backward's own graph, or the tangents, hold what is restored.
     "double_backward": 0.99,
     "forward_mode_derivative": 0.9,
-    # Under "full" each block copies the whole buffer before it writes to it.
-    "static_cache_overwritten": 3,
-    # The kernel's workspace is five times all that is saved, so only `stats` shows a saving.
-    "conv3d_feature_cache": 1.2,
 }
+#: It writes to a buffer far larger than its activations, of which each block may hold a copy.
+COPIES_A_CACHE, CACHE_BYTES = "static_cache_overwritten", 4608 * hazards.DIM * 4
+NOT_ON_THE_STANDIN = {"recurrent_layer": "cuDNN's RNNs", "sparse_operand": "cuSPARSE"}
+#: A budget this far above the peak of `budget="min"` must not be refused.
+FLOOR_MARGIN = 1.25
+QUIET = [name for name in hazards.CASES if name not in LOUD]
+
+
+@pytest.fixture(autouse=True)
+def plain_training_works(request, device):
+    name = request.getfixturevalue("name") if "name" in request.fixturenames else None
+    if name in NOT_ON_THE_STANDIN:
+        skip_on_standin(device, NOT_ON_THE_STANDIN[name])
 
 
 def train_case(name, settings):
@@ -69,7 +75,7 @@ def train_case(name, settings):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("name", [name for name in hazards.CASES if name not in LOUD])
+@pytest.mark.parametrize("name", [name for name in QUIET if name != COPIES_A_CACHE])
 def test_hazard_trains_exactly_in_less_memory(name, setting, tmp_path):
     plain = hazards.plain_run(name)
     run, stats = train_case(name, SETTINGS[setting](tmp_path))
@@ -78,9 +84,16 @@ def test_hazard_trains_exactly_in_less_memory(name, setting, tmp_path):
     assert run.peaks[-1] / plain.peaks[-1] <= OTHER_SHARES.get(name, SHARE)
 
 
-@pytest.mark.parametrize(
-    ("name", "setting"), pairs([name for name in hazards.CASES if name not in LOUD], SETTINGS)
-)
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_large_cache_is_copied_only_if_the_policy_demands_it(setting, tmp_path):
+    plain = hazards.plain_run(COPIES_A_CACHE)
+    run, _ = train_case(COPIES_A_CACHE, SETTINGS[setting](tmp_path))
+    assert hazards.differences_between(plain, run) == []
+    copies = hazards.DEPTH if setting == "full" else 0
+    assert run.peaks[-1] <= SHARE * plain.peaks[-1] + copies * CACHE_BYTES
+
+
+@pytest.mark.parametrize(("name", "setting"), pairs(QUIET, SETTINGS))
 def test_hazard_with_large_activations_trains_exactly(name, setting, tmp_path):
     plain = hazards.plain_run(name, large=True)
     with hazards.enlarged():
@@ -96,34 +109,40 @@ def test_hazard_with_large_activations_trains_exactly(name, setting, tmp_path):
 def test_hazard_trains_exactly_under_any_budget_above_its_floor(name, tmp_path):
     """Between the extremes, steps shed as they go. A re-run of that one rounds as it pleases."""
     plain = hazards.plain_run(name)
-    for percent, folder in itertools.product(range(45, 100, 10), (None, tmp_path)):
-        budget = f"+{max(plain.peaks) * percent // 100}B"
-        run, _ = train_case(name, {"budget": budget, "offload_dir": folder})
-        found = hazards.differences_between(plain, run)
-        assert [each for each in found if "budget of" not in each] == []
+    for folder in (None, tmp_path):
+        lean, _ = train_case(name, {"budget": "min", "offload_dir": folder})
+        ample_bytes = int(FLOOR_MARGIN * max(lean.peaks))
+        for budget in [ample_bytes, *(max(plain.peaks) * p // 100 for p in range(45, 100, 10))]:
+            run, _ = train_case(name, {"budget": f"+{budget}B", "offload_dir": folder})
+            found = hazards.differences_between(plain, run)
+            may_be_refused = budget < ample_bytes
+            assert [each for each in found if not (may_be_refused and "budget of" in each)] == []
 
 
-@pytest.mark.parametrize("name", [name for name in hazards.CASES if name not in LOUD])
+@pytest.mark.parametrize("name", QUIET)
 def test_hazard_trains_exactly_while_its_saves_are_checked(name, monkeypatch):
     monkeypatch.setattr(extensions, "may_write_unseen", lambda: True)
     run, _ = train_case(name, {"budget": "min"})
     assert hazards.differences_between(hazards.plain_run(name), run) == []
 
 
-def test_the_first_forwards_of_a_process_may_be_on_two_threads():
+def test_the_first_forwards_of_a_process_may_be_on_two_threads(device):
     program = """if True:
         import functools, sys, recoup
-        from support import hazards
+        from support import devices, hazards
         sys.setswitchinterval(1e-5)
 
         def apply(model):  # `recoup.apply` would register the kernels beforehand.
             for block in model.blocks:
                 block.forward = functools.partial(recoup.checkpoint, block.forward)
 
-        assert hazards.check("forwards_on_two_threads", apply) == []
+        with devices.using(sys.argv[1]):
+            assert hazards.check("forwards_on_two_threads", apply) == []
         assert recoup._pytorch.keys.borrow()
     """
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run(
+        [sys.executable, "-c", program, str(device)], cwd=Path(__file__).parents[1], check=True
+    )
 
 
 def test_a_write_in_backward_to_what_came_from_a_tier_reaches_no_replay(tmp_path):
@@ -174,26 +193,29 @@ def test_hazard_that_cannot_be_met_fails_loudly(name):
 def wan_with_lora_scale(prepare):
     """diffusers scales the adapters before the blocks run, and back before backward."""
     workload, peaks = zoo.add_lora(zoo.wan()), []
-    prepare(workload.model)
+    prepare(workload.model.to(devices.current()))
 
     def loss_at(step):
-        inputs = workload.inputs(step) | {"attention_kwargs": {"scale": 0.5}}
+        inputs = tree_map_only(
+            torch.Tensor, lambda t: t.to(devices.current()), workload.inputs(step)
+        )
+        inputs |= {"attention_kwargs": {"scale": 0.5}}
         return workload.loss(workload.model, inputs)
 
     return train(workload.model, loss_at, peaks=peaks), peaks[-1]
 
 
 @functools.cache
-def plain_wan():
+def plain_wan(device):
     return wan_with_lora_scale(lambda model: None)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_lora_scale_is_the_one_that_forward_had(setting, tmp_path):
+def test_lora_scale_is_the_one_that_forward_had(setting, device, tmp_path):
     settings = SETTINGS[setting](tmp_path)
     record, peak_bytes = wan_with_lora_scale(lambda model: recoup.apply(model, **settings))
-    assert differences(record, plain_wan()[0]) == []
-    assert peak_bytes < 0.5 * plain_wan()[1]
+    assert differences(record, plain_wan(device)[0]) == []
+    assert peak_bytes < 0.5 * plain_wan(device)[1]
 
 
 def test_lora_scale_is_the_one_that_forward_had_in_a_block_that_is_run_again():

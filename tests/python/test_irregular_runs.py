@@ -11,13 +11,17 @@ from torch import nn
 
 import recoup
 from recoup._devices import cuda_memory
-from support import irregular
+from support import devices, irregular
+from support.gpu import failed_allocations, leaving_free, traced_peak_of
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.small_transformer import WIDTH, Transformer, tokens, train
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 MIB = 2**20
 
 
+@pytest.mark.cpu_only
 def test_the_peak_of_full_checkpointing_is_enough_and_is_not_met_by_staying_lean():
     outcomes = [irregular.on_cpu(irregular.draw(seed)) for seed in range(4)]
     assert [outcome.faults for outcome in outcomes] == [{}] * 4
@@ -26,24 +30,26 @@ def test_the_peak_of_full_checkpointing_is_enough_and_is_not_met_by_staying_lean
 
 @pytest.mark.parametrize("settings", [{}, {"offload": False}], ids=["host_tier", "no_tier"])
 @pytest.mark.parametrize("seed", [2, 3])
-def test_a_gpu_of_just_that_size_is_enough(seed, settings):
-    assert irregular.on_emulated_gpu(irregular.draw(seed, steps=12), **settings).faults == {}
+def test_a_gpu_of_just_that_size_is_enough(seed, settings, gpu):
+    assert irregular.on_gpu(irregular.draw(seed, steps=12), **settings).faults == {}
 
 
-def test_a_rise_is_recovered_from_on_a_gpu_that_has_never_seen_it(emulated):
-    model, x = Transformer(), tokens()
-    plain_bytes = emulated.peak_of(lambda: train(model, x))
-    emulated.leave_free(int(1.3 * plain_bytes))
-    handle = recoup.apply(model, offload=False)
-    train(model, x, steps=10)
-    assert handle.stats().recomputed_bytes == 0
-    loss = model(x).sum()
-    torch.empty(plain_bytes * 3 // 4, dtype=torch.uint8).fill_(1)
-    loss.backward()
-    assert emulated.state.ooms > 0
+def test_a_rise_is_recovered_from_on_a_gpu_that_has_never_seen_it(on_gpu):
+    model, x = Transformer(layers=8), tokens()
+    plain_bytes = peak_of(lambda: train(model, x))
+    with leaving_free(int(1.6 * plain_bytes)):
+        handle = recoup.apply(model, offload=False)
+        train(model, x, steps=10)
+        assert handle.stats().recomputed_bytes == 0
+        loss, failures = model(x).sum(), failed_allocations()
+        rise = [torch.ones_like(x) for _ in range(plain_bytes // x.nbytes)]
+        del rise
+        loss.backward()
+    assert failed_allocations() > failures
     assert handle.stats().recomputed_bytes > 0
 
 
+@pytest.mark.cpu_only
 def test_the_first_step_of_a_process_does_not_pay_for_setting_recoup_up():
     program = """if True:
         import recoup
@@ -61,48 +67,34 @@ def test_the_first_step_of_a_process_does_not_pay_for_setting_recoup_up():
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
 
 
-class Meter:
-    """What a step adds: on the CPU, or on a GPU with room to spare."""
-
-    def __init__(self, gpu):
-        self._gpu = gpu
-
-    def peak_of(self, step):
-        if self._gpu is not None:
-            return self._gpu.peak_of(step)
-        with recoup.measure_peak("cpu") as peak:
-            step()
-        return peak.bytes
+def peak_of(step):
+    """On a GPU, PyTorch's counter of the peak is not reset, as it is not in ordinary training."""
+    return (traced_peak_of if devices.current().type == "cuda" else devices.peak_of)(step)
 
 
-@pytest.fixture(params=["cpu", "gpu"])
-def meter(request):
-    return Meter(request.getfixturevalue("emulated") if request.param == "gpu" else None)
-
-
-def test_a_model_that_has_always_fitted_is_called_four_times(meter):
+def test_a_model_that_has_always_fitted_is_called_four_times():
     model, x = Transformer(), tokens()
-    budget_bytes = int(1.3 * meter.peak_of(lambda: train(model, x)))
+    budget_bytes = int(1.3 * peak_of(lambda: train(model, x)))
     handle = recoup.apply(model, budget=f"+{budget_bytes}B", offload=False)
     train(model, x, steps=10)
     assert handle.stats().recomputed_bytes == 0
-    assert meter.peak_of(lambda: sum(model(x).sum() for _ in range(4)).backward()) <= budget_bytes
+    assert peak_of(lambda: sum(model(x).sum() for _ in range(4)).backward()) <= budget_bytes
     model.zero_grad()
     train(model, x)
     assert handle.stats().recomputed_bytes == 0
 
 
 @pytest.mark.parametrize("budget", ["+12MiB", "min"])
-def test_a_long_clip_after_images_needs_no_more_than_the_next(meter, budget):
+def test_a_long_clip_after_images_needs_no_more_than_the_next(budget):
     model, clip = Transformer(layers=6), tokens(640)
     recoup.apply(model, budget=budget, offload=False)
     train(model, tokens(16), steps=4)
-    first, second = (meter.peak_of(lambda: train(model, clip)) for _ in range(2))
+    first, second = (peak_of(lambda: train(model, clip)) for _ in range(2))
     assert first <= (12 * MIB if budget != "min" else 1.1 * second)
 
 
-def test_a_heavy_loss_seen_at_a_small_shape_is_provided_for_at_a_large_one(meter):
-    model, classes = Transformer(), torch.ones(WIDTH, 10 * WIDTH)
+def test_a_heavy_loss_seen_at_a_small_shape_is_provided_for_at_a_large_one():
+    model, classes = Transformer(), torch.ones(WIDTH, 10 * WIDTH, device=devices.current())
 
     def step(count, is_heavy):
         y = model(tokens(count))
@@ -112,7 +104,7 @@ def test_a_heavy_loss_seen_at_a_small_shape_is_provided_for_at_a_large_one(meter
     handle = recoup.apply(model, budget="+7MiB", offload=False)
     for count, is_heavy in [(32, False), (32, True), *[(32, False)] * 66, *[(256, False)] * 4]:
         step(count, is_heavy)
-    assert meter.peak_of(lambda: step(256, True)) <= 7 * MIB
+    assert peak_of(lambda: step(256, True)) <= 7 * MIB
     assert handle.stats().steps_over_budget == 0
 
 
@@ -120,13 +112,12 @@ def test_compiled_blocks_that_were_kept_can_still_be_shed():
     model, x = Transformer(), tokens()
     for block in model.blocks:
         block.compile(backend="aot_eager")
-    meter = Meter(None)
     train(model, x)
-    budget_bytes = int(1.3 * meter.peak_of(lambda: train(model, x)))
+    budget_bytes = int(1.3 * peak_of(lambda: train(model, x)))
     handle = recoup.apply(model, budget=f"+{budget_bytes}B")
     train(model, x, steps=4)
     assert handle.stats().rerun_calls == 0
-    assert meter.peak_of(lambda: sum(model(x).sum() for _ in range(3)).backward()) <= budget_bytes
+    assert peak_of(lambda: sum(model(x).sum() for _ in range(3)).backward()) <= budget_bytes
     assert handle.stats().rerun_calls > 0
 
 
@@ -142,9 +133,9 @@ def test_steps_over_the_budget_are_counted_and_a_worse_one_warns_again():
     assert handle.stats().steps_over_budget == 4
 
 
-def test_an_earlier_peak_of_the_process_is_not_taken_for_the_steps(emulated):
+def test_an_earlier_peak_of_the_process_is_not_taken_for_the_steps(on_gpu):
     model, x = Transformer(), tokens()
-    torch.empty(256 * MIB, dtype=torch.uint8)
+    torch.empty(256 * MIB, dtype=torch.uint8, device=on_gpu)
     handle = recoup.apply(model, budget="+16MiB")
     for _ in range(4):
         loss = model(x).sum()
@@ -162,8 +153,8 @@ class Syncing(nn.Linear):
         return super().forward(x).tanh() * x.sum().item()
 
 
-def test_a_block_that_reads_a_number_is_not_measured_for_ever(emulated, monkeypatch):
-    model = nn.Sequential(*(Syncing(WIDTH, WIDTH) for _ in range(4)))
+def test_a_block_that_reads_a_number_is_not_measured_for_ever(on_gpu, monkeypatch):
+    model = nn.Sequential(*(Syncing(WIDTH, WIDTH) for _ in range(4))).to(on_gpu)
     readings, read = [], cuda_memory.read_counters
     monkeypatch.setattr(
         cuda_memory, "read_counters", lambda *a, **k: (readings.append(1), read(*a, **k))[1]
@@ -177,7 +168,7 @@ def test_a_block_that_reads_a_number_is_not_measured_for_ever(emulated, monkeypa
     assert counts[-1] < counts[1] / 2
 
 
-def test_a_reading_that_fails_is_raised_and_misleads_no_plan(emulated, monkeypatch):
+def test_a_reading_that_fails_is_raised_and_misleads_no_plan(on_gpu, monkeypatch):
     model, x = Transformer(), tokens()
     handle = recoup.apply(model, budget="+5MiB", offload=False)
     train(model, x)
@@ -186,13 +177,13 @@ def test_a_reading_that_fails_is_raised_and_misleads_no_plan(emulated, monkeypat
         raise RuntimeError("no statistics.")
 
     hook = model.blocks[1].register_forward_hook(
-        lambda *_: monkeypatch.setattr(emulated.cuda, "memory_stats_as_nested_dict", fail)
+        lambda *_: monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", fail)
     )
     with pytest.raises(recoup.RecoupError, match="no statistics"):
         train(model, x)
     hook.remove()
     monkeypatch.undo()
-    assert max(emulated.peak_of(lambda: train(model, x)) for _ in range(3)) <= 5 * MIB
+    assert max(peak_of(lambda: train(model, x)) for _ in range(3)) <= 5 * MIB
     assert handle.stats().steps_over_budget == 0
 
 
@@ -203,7 +194,7 @@ class Opaque(nn.Linear):
 
 def test_statistics_can_be_read_from_a_hook_during_a_rerun():
     model, seen = nn.Sequential(*(nn.Sequential(Opaque(WIDTH, WIDTH)) for _ in range(3))), []
-    handle = recoup.apply(model, blocks=list(model), policy="full")
+    handle = recoup.apply(model.to(devices.current()), blocks=list(model), policy="full")
     model[1][0].register_forward_hook(lambda *_: seen.append(handle.summary()))
     train(model, tokens(), steps=2)
     assert handle.stats().rerun_calls == 3

@@ -11,18 +11,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import recoup
+from support import devices
 from support.training import differences, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+pytestmark = [
+    pytest.mark.usefixtures("on_device"),
+    pytest.mark.filterwarnings("ignore:.* is run again in backward from now on"),
+]
 
 WIDTH, TOKENS, DEPTH = 256, 1100, 4  # Weights pass 128 KiB, and activations 1 MiB.
 SETTINGS = {"auto": {}, "min": {"budget": "min", "offload": False}}
-
-
-@pytest.fixture(params=["cpu", "gpu"])
-def anywhere(request):
-    if request.param == "gpu":
-        request.getfixturevalue("emulated")
 
 
 class Block(nn.Module):
@@ -41,6 +39,7 @@ class Model(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(kind() for _ in range(DEPTH))
+        self.to(devices.current())
         self.call = functools.partial(checkpoint, use_reentrant=False) if checkpoints else call
 
     def forward(self, x, caches=None, *rest):
@@ -49,7 +48,11 @@ class Model(nn.Module):
         return x
 
     def loss(self, step=0):
-        return self(torch.randn(TOKENS, WIDTH, requires_grad=True)).square().mean()
+        return (
+            self(torch.randn(TOKENS, WIDTH, requires_grad=True, device=devices.current()))
+            .square()
+            .mean()
+        )
 
 
 def call(block, *args):
@@ -58,7 +61,9 @@ def call(block, *args):
 
 def ring_of_parameters(model, slot_in_backward):
     masters = [block.base.weight.detach().clone() for block in model.blocks]
-    ring = [nn.Parameter(torch.empty(WIDTH, WIDTH), False) for _ in range(2)]
+    ring = [
+        nn.Parameter(torch.empty(WIDTH, WIDTH, device=devices.current()), False) for _ in range(2)
+    ]
     for index, block in enumerate(model.blocks):
 
         @torch.no_grad()
@@ -97,7 +102,7 @@ def one_slot_filled_through_data(model):
     def fill(master, layer, _):
         layer.weight.data.copy_(master)
 
-    slot = torch.empty(WIDTH, WIDTH)
+    slot = torch.empty(WIDTH, WIDTH, device=devices.current())
     for block in model.blocks:
         master, block.base.weight.data = block.base.weight.data, slot
         block.base.register_forward_pre_hook(functools.partial(fill, master))
@@ -107,7 +112,7 @@ SWAPPERS = {
     "ring": lambda m: ring_of_parameters(m, lambda index: index % 2),
     "ring_with_other_slots": lambda m: ring_of_parameters(m, lambda index: (index + 1) % 2),
     "per_layer": lambda m: loaded_by_forward_hooks(
-        [b.base for b in m.blocks], lambda _: torch.empty(0)
+        [b.base for b in m.blocks], lambda _: torch.empty(0, device=devices.current())
     ),
     "per_block_to_disk": lambda m: loaded_by_forward_hooks(m.blocks, torch.zeros_like),
     "one_slot": one_slot_filled_through_data,
@@ -117,7 +122,7 @@ SWAPPERS = {
 def trained(model, settings=None):
     peaks = []
     handle = None if settings is None else recoup.apply(model, **settings)
-    record = train(model, model.loss, 4, peaks)
+    record = train(model, model.loss, 4, peaks, devices.measure_requested)
     if handle:
         handle.remove()
     return record, peaks, handle and handle.stats()
@@ -125,7 +130,7 @@ def trained(model, settings=None):
 
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("name", SWAPPERS)
-def test_swapped_weights_train_as_under_pytorchs_checkpoint(name, setting, anywhere):
+def test_swapped_weights_train_as_under_pytorchs_checkpoint(name, setting):
     reference, model = Model(), Model()
     for swapped in (reference, model):
         SWAPPERS[name](swapped)
@@ -139,7 +144,11 @@ def test_swapped_weights_train_as_under_pytorchs_checkpoint(name, setting, anywh
 
 
 @pytest.mark.parametrize("weights", ["auto", "keep"])
-def test_a_slot_that_is_first_used_in_a_later_step_is_noticed(weights):
+def test_a_slot_that_is_first_used_in_a_later_step_is_noticed(weights, device, request):
+    if device.type == "cuda":
+        reason = "on a GPU the write shows only after backward, as an error"
+        request.applymarker(pytest.mark.xfail(raises=recoup.RecoupError, reason=reason))
+
     def record_of(settings):
         model = Model()
         if settings:
@@ -169,19 +178,21 @@ class CausalBlock(nn.Module):
 
 
 def in_dict(keys):
-    return {"k": keys, "end": torch.zeros(1, dtype=torch.int64)}
+    return {"k": keys, "end": torch.zeros(1, dtype=torch.int64, device=devices.current())}
 
 
 class Rollout(Model):
     def __init__(self, wrap, tokens):
         super().__init__(CausalBlock)
-        self.caches = [torch.zeros(1, 1, tokens, 64) for _ in range(DEPTH)]
+        self.caches = [
+            torch.zeros(1, 1, tokens, 64, device=devices.current()) for _ in range(DEPTH)
+        ]
         self.wrap = wrap
 
     def loss(self, step=0):
         caches, loss = [self.wrap(cache.detach().zero_()) for cache in self.caches], 0
         for start in range(0, 3 * CHUNK, CHUNK):
-            chunk = self(torch.randn(1, 1, CHUNK, 64), caches, start)
+            chunk = self(torch.randn(1, 1, CHUNK, 64, device=devices.current()), caches, start)
             loss = loss + chunk.square().mean()
             with torch.no_grad():
                 self(chunk, caches, start)
@@ -191,7 +202,7 @@ class Rollout(Model):
 @pytest.mark.parametrize("setting", SETTINGS)
 @pytest.mark.parametrize("tokens", [3 * CHUNK, CACHE_TOKENS], ids=["small", "large"])
 @pytest.mark.parametrize("wrap", [in_dict, lambda k: k], ids=["in_dict", "bare"])
-def test_rollout_over_a_cache_trains_as_under_pytorchs_checkpoint(wrap, tokens, setting, anywhere):
+def test_rollout_over_a_cache_trains_as_under_pytorchs_checkpoint(wrap, tokens, setting):
     reference = Rollout(in_dict, tokens)  # PyTorch's refuses a bare one.
     expected, their_peaks, _ = trained(reference)
     record, peaks, _ = trained(Rollout(wrap, tokens), SETTINGS[setting])
@@ -212,24 +223,29 @@ class SpectralBlock(nn.Module):
 
 
 @pytest.mark.parametrize("settings", [*SETTINGS.values(), {"policy": "none"}], ids=str)
-def test_spectral_norm_called_twice_has_plain_trainings_gradients(settings, anywhere):
+def test_spectral_norm_called_twice_has_plain_trainings_gradients(settings):
     plain, model = Model(SpectralBlock, checkpoints=False), Model(SpectralBlock)
     recoup.apply(model, **settings)
     records = [train(m, lambda _, m=m: m.loss() - m.loss()) for m in (plain, model)]
     assert differences(*records) == []
 
 
+def clear_one_element(tensor):
+    with devices.array_of(tensor) as array:
+        array[7, 7] = 0
+
+
 WRITES = {
     "weight": lambda model, shift: model.blocks[1].base.weight.data[100, 100:102].zero_(),
-    "weight_by_numpy": lambda model, shift: model.blocks[1].base.weight.numpy()[7, 7:8].fill(0),
+    "weight_by_numpy": lambda model, shift: clear_one_element(model.blocks[1].base.weight),
     "shared_input": lambda model, shift: shift.data[500, 7].add_(1),
 }
 
 
 @pytest.mark.parametrize("earlier_steps", [0, 3])
 @pytest.mark.parametrize("name", WRITES)
-def test_partial_write_that_pytorch_does_not_track_is_an_error(name, earlier_steps, anywhere):
-    shift = torch.randn(TOKENS, WIDTH)
+def test_partial_write_that_pytorch_does_not_track_is_an_error(name, earlier_steps):
+    shift = torch.randn(TOKENS, WIDTH, device=devices.current())
     model = Model(checkpoints=False)
     for block in model.blocks:
         block.norm.register_forward_pre_hook(lambda _, args: args[0] + shift)

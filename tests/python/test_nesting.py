@@ -11,9 +11,11 @@ from torch.utils.checkpoint import checkpoint as torch_checkpoint
 
 import recoup
 from support import checkpointing as styles
-from support import hazards
+from support import devices, hazards
 from support.memory import held_bytes
 from support.training import Training, differences, plain_peak_bytes, plain_record, train
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 FULL = {"policy": "full", "verify": "never"}
 
@@ -104,7 +106,7 @@ def test_budget_of_the_whole_holds_beside_a_part_with_a_handle_of_its_own(part_f
     for module, settings in requests if part_first else reversed(requests):
         recoup.apply(module, **settings)
     for _ in range(4):
-        with recoup.measure_peak() as peak:
+        with recoup.measure_peak(devices.current()) as peak:
             model(x).sum().backward()
         model.zero_grad()
         assert peak.bytes <= budget_bytes
@@ -202,7 +204,7 @@ def test_checkpoint_runs_forward_in_the_first_context_and_passes_keywords_on():
         return (x @ x).sin() * scale
 
     def contexts():
-        return torch.autocast("cpu", torch.bfloat16), torch.autocast("cpu", torch.bfloat16)
+        return [torch.autocast(x.device.type, torch.bfloat16) for _ in range(2)]
 
     x = hazards.sample(4, 4)
     ours = recoup.checkpoint(function, x, scale=2, context_fn=contexts)
@@ -221,7 +223,7 @@ def test_nested_checkpoints_drop_the_inner_inputs_as_torchs_do():
     assert max(peaks) <= 1.05 * own_peaks[1]
 
 
-def test_vae_at_min_is_no_higher_than_under_its_own_nested_checkpoints():
+def test_vae_at_min_is_no_higher_than_under_its_own_nested_checkpoints(device):
     from diffusers import AutoencoderKLCogVideoX
 
     def peak_bytes(prepare):
@@ -229,9 +231,15 @@ def test_vae_at_min_is_no_higher_than_under_its_own_nested_checkpoints():
         model = AutoencoderKLCogVideoX(
             latent_channels=4, block_out_channels=(8,) * 4, layers_per_block=3, norm_num_groups=2
         )
-        prepare(model)
-        peaks = []
-        train(model, lambda _: model.decode(torch.randn(1, 4, 2, 4, 4)).sample.mean(), 2, peaks)
+        prepare(model.to(device))
+        latents, peaks = torch.randn(1, 4, 2, 4, 4, device=device), []
+        train(
+            model,
+            lambda _: model.decode(latents).sample.mean(),
+            2,
+            peaks,
+            devices.measure_requested,
+        )
         return max(peaks)
 
     own_bytes = peak_bytes(lambda model: model.enable_gradient_checkpointing())

@@ -36,16 +36,18 @@ def tensors_of(tree):
 @pytest.mark.parametrize(
     ("stride", "count"), [(20, 2), pytest.param(1, None, marks=pytest.mark.sweep)]
 )
-def test_no_bit_differs(stride, count):
+def test_no_bit_differs(stride, count, device):
     from torch.testing._internal.common_methods_invocations import op_db
 
     wrong, compared = [], 0
     for operator in op_db[::stride]:
-        if operator.name.startswith(UNWRITTEN) or not operator.supports_dtype(torch.float32, "cpu"):
+        if operator.name.startswith(UNWRITTEN) or not operator.supports_dtype(
+            torch.float32, device.type
+        ):
             continue
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            samples = operator.sample_inputs("cpu", torch.float32, operator.supports_autograd)
+            samples = operator.sample_inputs(device.type, torch.float32, operator.supports_autograd)
             for sample in list(samples)[:count]:
                 try:
                     expected, second = (outcome(operator, sample, lambda f: f()) for _ in range(2))

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import recoup
-from support import training, zoo
+from support import devices, training, zoo
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 class Block(nn.Module):
@@ -26,16 +28,25 @@ class Block(nn.Module):
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        return torch.from_numpy(2 * x.detach().numpy())
+        with devices.array_of(x) as array:
+            return torch.from_numpy(2 * array).to(x.device)
 
     @staticmethod
     def backward(ctx, grad):
         return 2 * grad
 
 
+def sequence(*modules):
+    return nn.Sequential(*modules).to(devices.current())
+
+
+def sample(*shape):
+    return torch.randn(shape, device=devices.current())
+
+
 def stack(count=6, width=32, **options):
     torch.manual_seed(0)
-    return nn.Sequential(*(Block(width, **options) for _ in range(count)))
+    return sequence(*(Block(width, **options) for _ in range(count)))
 
 
 def step(model, x):
@@ -46,7 +57,7 @@ def step(model, x):
 
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_a_model_that_fits_recomputes_nothing_from_its_second_step(name):
-    run = training.reused(name, "full", torch.device("cpu"))
+    run = training.reused(name, "full", devices.current())
     handle = recoup.apply(run.model, budget="+1GiB")
     for seed in (0, 0, 1):
         run.loss(seed).backward()
@@ -55,7 +66,7 @@ def test_a_model_that_fits_recomputes_nothing_from_its_second_step(name):
 
 
 def test_blocks_with_an_opaque_kernel_follow_their_plan_at_once():
-    model, x = stack(opaque=True), torch.randn(512, 32)
+    model, x = stack(opaque=True), sample(512, 32)
     recoup.apply(model, blocks=Block, budget="+1GiB")
     assert step(model, x).recomputed_bytes > 0
     # The first block's Function was watched in the first step, so its graph is new in the second.
@@ -65,7 +76,7 @@ def test_blocks_with_an_opaque_kernel_follow_their_plan_at_once():
 
 def test_frozen_blocks_on_constant_inputs_take_no_part_of_the_budget():
     """A UNet with adapters begins with such blocks."""
-    model, x = stack(count=12), torch.randn(4096, 32)
+    model, x = stack(count=12), sample(4096, 32)
     model[:10].requires_grad_(False)
     recoup.apply(model, blocks=Block, budget="min")
     stats = [step(model, x) for _ in range(3)][-1]
@@ -74,25 +85,25 @@ def test_frozen_blocks_on_constant_inputs_take_no_part_of_the_budget():
 
 
 def test_min_is_lean_even_where_an_embeddings_gradient_is_the_peak():
-    model = nn.Sequential(nn.Embedding(100_000, 32), stack())
-    recoup.apply(model, blocks=Block, budget="min")
+    model = sequence(nn.Embedding(100_000, 32), stack())
+    recoup.apply(model, blocks=Block, budget="min", offload=False)
     for _ in range(3):
-        stats = step(model, torch.arange(256))
+        stats = step(model, torch.arange(256, device=devices.current()))
         assert stats.recomputed_bytes > stats.kept_bytes
         assert stats.predicted_peak_bytes >= model[0].weight.nbytes
 
 
 @pytest.mark.parametrize("rows", [700, 1900, 3100])
 def test_the_floors_in_a_refusal_are_accepted_as_they_are_printed(rows, tmp_path):
-    model, x = stack(), torch.randn(rows, 32)
-    recoup.apply(model, blocks=Block, budget="+1KiB")
+    model, x = stack(), sample(rows, 32)
+    recoup.apply(model, blocks=Block, budget="+1KiB", offload=False)
     step(model, x)
     with pytest.raises(recoup.BudgetError) as refusal:
         step(model, x)
     floor = re.search(r"below the (\S+ \S+) that", str(refusal.value))[1]
     lowered = re.search(r"lower the floor to (\S+ \S+)\.", str(refusal.value))[1]
-    for budget, folder in ((floor, None), (lowered, tmp_path)):
-        recoup.apply(model, blocks=Block, budget=budget, offload_dir=folder)
+    for budget, tiers in ((floor, {"offload": False}), (lowered, {"offload_dir": tmp_path})):
+        recoup.apply(model, blocks=Block, budget=budget, **tiers)
         assert [step(model, x).steps for _ in range(3)] == [1, 2, 3]
 
 
@@ -102,8 +113,8 @@ def test_shapes_never_seen_are_planned_and_stay_within_the_budget():
     random.Random(0).shuffle(shapes)
     recoup.apply(model, blocks=Block, budget=f"+{budget_bytes}B")
     for number, shape in enumerate(shapes):
-        x = torch.randn(*shape, 32)
-        with recoup.measure_peak("cpu") as peak:
+        x = sample(*shape, 32)
+        with recoup.measure_peak(devices.current()) as peak:
             stats = step(model, x)
         assert peak.bytes <= budget_bytes
         if number and shape[0] == 1:  # There is room to keep more than the blocks' inputs.
@@ -119,7 +130,7 @@ class Switching(Block):
 
 
 def test_a_model_that_fits_is_learnt_again_when_its_blocks_change():
-    model, x = nn.Sequential(*(Switching(32) for _ in range(5))), torch.randn(512, 32)
+    model, x = sequence(*(Switching(32) for _ in range(5))), sample(512, 32)
     recoup.apply(model, blocks=Switching, budget="+1GiB")
     for does_more in (False, True):
         for block in model:
@@ -131,23 +142,23 @@ def test_smaller_inputs_cure_a_refusal():
     model = stack()
     recoup.apply(model, blocks=Block, budget="+2MiB")
     for rows in (4000, 3000):
-        step(model, torch.randn(rows, 32))
+        step(model, sample(rows, 32))
         for _ in range(2):
             with pytest.raises(recoup.BudgetError):
-                step(model, torch.randn(rows, 32))
+                step(model, sample(rows, 32))
     for _ in range(3):
-        assert step(model, torch.randn(200, 32)).peak_bytes <= 2 * 2**20
+        assert step(model, sample(200, 32)).peak_bytes <= 2 * 2**20
 
 
 def test_a_large_input_takes_little_of_a_budget_of_what_the_step_adds():
-    model, x = nn.Sequential(nn.Linear(4096, 32), stack()), torch.randn(512, 4096)
+    model, x = sequence(nn.Linear(4096, 32), stack()), sample(512, 4096)
     recoup.apply(model, blocks=Block, budget="+3MiB")
     assert x.nbytes == 8 * 2**20
     assert [step(model, x) for _ in range(3)][-1].peak_bytes > 2 * 2**20
 
 
 def test_a_generator_whose_backward_comes_after_its_critics_uses_its_budget():
-    generator, critic, x = stack(), stack(count=2), torch.randn(2048, 32)
+    generator, critic, x = stack(), stack(count=2), sample(2048, 32)
     handles = [recoup.apply(m, blocks=Block, budget="+12MiB") for m in (generator, critic)]
     for _ in range(4):
         fake = generator(x)
@@ -164,7 +175,8 @@ class OpaqueNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return torch.from_numpy(x.detach().numpy() ** 2 / 10)
+        with devices.array_of(x) as array:
+            return torch.from_numpy(array**2 / 10).to(x.device)
 
     @staticmethod
     def backward(ctx, grad):
@@ -177,7 +189,7 @@ class ReadThenExposed(Block):
 
 
 def test_an_argument_that_an_opaque_kernel_has_seen_is_still_offloaded(tmp_path):
-    model = nn.Sequential(nn.Linear(32, 32), *(ReadThenExposed(32) for _ in range(12)))
-    x = torch.randn(2048, 32) / 4
+    model = sequence(nn.Linear(32, 32), *(ReadThenExposed(32) for _ in range(12)))
+    x = sample(2048, 32) / 4
     recoup.apply(model, blocks=ReadThenExposed, budget="min", offload_dir=tmp_path)
     assert [step(model, x) for _ in range(3)][-1].peak_bytes < 10 * x.nbytes

@@ -10,6 +10,8 @@ from recoup.blocks import find_blocks
 from support import hazards, sweeps, zoo
 from support.training import Training, differences, plain_peak_bytes, plain_record, reused, train
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 @dataclass
 class Recipe:

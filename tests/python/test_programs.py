@@ -10,6 +10,8 @@ import recoup
 from support.programs import Outcome, fault_in, generate, is_refused, trial
 from support.programs.generate import Line
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 GROUPS, GROUP_SIZE = 8, 20
 #: Seeds that once found a fault.
 FORMER_FAULTS = [1, 19, 30, 159, 1288, 5746, 6792, 11231, 12168]

@@ -13,6 +13,8 @@ import recoup
 from support.hazards import DEPTH, DIM, Net, heads, loss_of, sample
 from support.training import differences, train
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 SETTINGS = {"auto": {}, "min": {"budget": "min"}, "full": {"policy": "full"}}
 #: Under any dispatch mode PyTorch takes another branch in each of these.
 BRANCHING = {
@@ -45,8 +47,11 @@ def test_arithmetic_is_plain_trainings_in_every_step(name, setting):
 
 def test_what_factories_make_is_replayed():
     def first(block, x):
-        table = torch.zeros(x.shape)
-        table[..., ::2] = torch.arange(DIM // 2) * torch.randn(x.shape[:2])[..., None]
+        table = x.new_zeros(x.shape)
+        table[..., ::2] = (
+            torch.arange(DIM // 2, device=x.device)
+            * torch.randn(x.shape[:2], device=x.device)[..., None]
+        )
         return x * table
 
     record, handle = record_of(first, {"policy": "full"})
@@ -85,7 +90,7 @@ def test_operator_defined_inside_a_block_runs_its_backends_kernel():
         if not hasattr(torch.ops.recording, "late"):
             library.define("late(Tensor x) -> Tensor")
             library.impl("late", lambda x: x * 0, "CompositeExplicitAutograd")
-            library.impl("late", lambda x: x * 2, "CPU")
+            library.impl("late", lambda x: x * 2, x.device.type.upper())
         return x + torch.ops.recording.late(x.detach())
 
     record, _ = record_of(first, {"policy": "full"}, steps=1)
@@ -94,7 +99,7 @@ def test_operator_defined_inside_a_block_runs_its_backends_kernel():
 
 def test_result_of_atomics_is_kept_and_its_block_is_not_run_again():
     def first(block, x):
-        return x.index_add(1, torch.arange(x.shape[1]) % 8, x)
+        return x.index_add(1, torch.arange(x.shape[1], device=x.device) % 8, x)
 
     record, handle = record_of(first, {"policy": "full"})
     assert differences(record, record_of(first)[0]) == []
@@ -113,6 +118,7 @@ def test_model_in_a_folder_named_like_pytorchs_keeps_its_source_lines(tmp_path):
     assert "model.py:2" in (tmp_path / "profile.json").read_text()
 
 
+@pytest.mark.cpu_only
 def test_without_its_dispatch_key_recoup_reruns_blocks_and_then_leaves_pytorch_as_it_was():
     program = """
         import torch, recoup

@@ -14,9 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import recoup
+from support import devices
 from support.hazards import DIM, TOKENS, Block, attend, chain, loss_of, sample
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.training import differences, train
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 DEPTH, STEPS = 6, 3
 GAIN = contextvars.ContextVar("gain", default=1.0)
@@ -37,6 +40,7 @@ class Model(nn.Module):
 
         torch.manual_seed(0)
         self.blocks = nn.ModuleList(Block(body, DIM, extras) for _ in range(DEPTH))
+        self.to(devices.current())
 
     def forward(self, x):
         return chain(self.blocks, x.clone())
@@ -112,11 +116,11 @@ def test_block_that_turns_out_not_to_be_repeatable_keeps_what_it_saved(deed, fro
 
         model = Model(first)
         for block in model.blocks:
-            block.visits, block.table = 0, torch.zeros(2**18 + 1)
+            block.visits, block.table = 0, torch.zeros(2**18 + 1, device=devices.current())
         return model
 
     model = build()
-    handle = recoup.apply(model, budget="min")
+    handle = recoup.apply(model, budget="min", offload=False)
     assert differences(record_of(model), record_of(build())) == []
     assert handle.stats().blocks[-1].kept_bytes >= 3 * sample().nbytes
 
@@ -127,7 +131,8 @@ def counts(block, x):
 
 
 def halves_through_numpy(block, x):
-    x.detach().numpy()[:] *= 0.5
+    with devices.array_of(x) as array:
+        array *= 0.5
     return x
 
 
@@ -157,14 +162,14 @@ def test_block_runs_again_as_in_forward_and_leaves_no_trace(name):
     assert [block.count for block in model.blocks] == [block.count for block in plain.blocks]
 
 
-def test_block_runs_again_under_forwards_autocast():
+def test_block_runs_again_under_forwards_autocast(device):
     def first(block, x):
         return x + block.up(x[:1, :1]).float()[..., :DIM]
 
     def outside_autocast(block, x):
-        seen.append(torch.is_autocast_enabled("cpu"))
+        seen.append(torch.is_autocast_enabled(device.type))
         x = first(block, x)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device.type, enabled=False):
             return x + block.down(unlisted_tanh(block.up(x)))
 
     seen, records = [], []
@@ -174,7 +179,7 @@ def test_block_runs_again_under_forwards_autocast():
             block.body = outside_autocast
         if managed:
             recoup.apply(model, policy="full")
-        records.append(record_of(model, lambda: torch.autocast("cpu", torch.bfloat16)))
+        records.append(record_of(model, lambda: torch.autocast(device.type, torch.bfloat16)))
     assert differences(*records) == []
     assert seen == [True] * (3 * STEPS * DEPTH)
 
@@ -190,7 +195,9 @@ def test_state_that_changes_only_in_a_later_step_is_an_error_too():
     model = Model(reads_global)
     recoup.apply(model, policy="full")
     record_of(model)
-    with pytest.raises(recoup.RecoupError, match="gave other values than forward"):
+    with pytest.raises(
+        recoup.RecoupError, match=r"run again.*gave other values than (in )?forward"
+    ):
         record_of(model, lambda: global_gain(0.5))
 
 
@@ -212,11 +219,7 @@ def unordered_mean(x: torch.Tensor, first_odd_launch: int) -> torch.Tensor:
 
 
 @pytest.mark.parametrize("first_odd_launch", [0, 4 * DEPTH], ids=["at_once", "later"])
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_block_with_atomics_that_are_not_seen_trains(on_gpu, first_odd_launch, request):
-    if on_gpu:
-        request.getfixturevalue("emulated")
-
+def test_block_with_atomics_that_are_not_seen_trains(first_odd_launch):
     def first(block, x):
         return x + 8 * unordered_mean(x.detach(), start + first_odd_launch)
 

@@ -18,13 +18,12 @@ import recoup
 from recoup._model import hooks
 from recoup._pytorch import checkpointing
 from support import checkpointing as styles
-from support import language_models
+from support import devices, language_models
 from support.checkpointing import INPUT_BYTES, STYLES, checkpoint, own_record, record, reentrant
-from support.emulated_gpu import emulated_gpu
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.training import Training, differences, plain_record, train
 
-TOKENS = torch.arange(16).view(2, 8)
+pytestmark = pytest.mark.usefixtures("on_device")
 needs_top_hooks = pytest.mark.skipif(torch.__version__ < "2.8", reason="save_on_cpu cannot be seen")
 
 
@@ -44,25 +43,23 @@ def test_same_gradients_with_one_forward_in_less_memory(style):
 
 
 @pytest.mark.parametrize("style", ["around", "reentrant", "inside", "on_cpu", "nested"])
-def test_on_a_gpu_the_inputs_leave_the_device(style):
+def test_on_a_gpu_the_inputs_leave_the_device(style, on_gpu):
     expected, own_peaks, _ = own_record(style)
-    with emulated_gpu():
-        model = STYLES[style]()
-        handle = recoup.apply(model, budget="min")
-        found, peaks, runs = record(model)
-        assert differences(found, expected) == []
+    model = STYLES[style]()
+    handle = recoup.apply(model, budget="min")
+    found, peaks, runs = record(model)
+    assert differences(found, expected) == []
     assert runs == 1
     assert handle.stats().offloaded_bytes >= INPUT_BYTES
     assert max(peaks) < own_peaks[1]
 
 
 @needs_top_hooks
-def test_save_on_cpu_is_left_to_torch_where_the_plan_cannot_offload():
-    with emulated_gpu():
-        model = STYLES["on_cpu"]()
-        recoup.apply(model, offload=False)
-        found, _, runs = record(model)
-        assert differences(found, own_record("on_cpu")[0]) == []
+def test_save_on_cpu_is_left_to_torch_where_the_plan_cannot_offload(on_gpu):
+    model = STYLES["on_cpu"]()
+    recoup.apply(model, offload=False)
+    found, _, runs = record(model)
+    assert differences(found, own_record("on_cpu")[0]) == []
     assert runs == 2
 
 
@@ -101,6 +98,7 @@ class Unlisted(nn.Module):
         self.checkpoint, self.counter = checkpoint, [0]
         torch.manual_seed(0)
         self.first, self.second = nn.Linear(16, 64), nn.Linear(64, 16)
+        self.to(devices.current())
 
     def work(self, x):
         self.counter[0] += 1
@@ -125,7 +123,7 @@ def test_model_with_neither_blocks_nor_checkpoints_is_told_so():
     model = Unlisted(lambda function, x: function(x))
     recoup.apply(model)
     with pytest.warns(recoup.RecoupWarning, match="no repeated blocks in Unlisted"):
-        model(torch.randn(2, 16))
+        model(torch.randn(2, 16, device=devices.current()))
 
 
 def test_what_blocks_leaves_out_keeps_torchs_checkpoint():
@@ -149,7 +147,7 @@ def test_threads_each_have_their_own_checkpoints():
     recoup.apply(managed, budget="min")
 
     def train_other(*_):
-        loss = other(torch.randn(8, styles.WIDTH)).sum()
+        loss = other(torch.randn(8, styles.WIDTH, device=devices.current())).sum()
         loss.backward()
         results.append(other.counter[0])
 
@@ -159,11 +157,11 @@ def test_threads_each_have_their_own_checkpoints():
         thread.join()
 
     managed.blocks[1].norm.register_forward_hook(meanwhile)
-    managed(torch.randn(8, styles.WIDTH)).sum().backward()
+    managed(torch.randn(8, styles.WIDTH, device=devices.current())).sum().backward()
     assert (managed.counter[0], results) == (styles.DEPTH, [2 * styles.DEPTH])
 
 
-def test_remove_leaves_torch_as_it_was():
+def test_remove_gives_torch_its_checkpoint_back():
     def state():
         inner = vars(checkpointing._definition()).get(checkpointing._TARGET)
         is_ours = getattr(inner, "__module__", "").startswith("recoup")
@@ -207,7 +205,7 @@ def both(build, loss_of):
 
 
 def small_loss(model):
-    return model(torch.randn(64, styles.WIDTH)).square().mean()
+    return model(torch.randn(64, styles.WIDTH, device=devices.current())).square().mean()
 
 
 def test_reentrant_sums_in_an_order_of_its_own():
@@ -235,7 +233,7 @@ def test_reentrant_gives_zeros_to_what_feeds_only_an_unused_output():
 
     def build():
         model = styles.Model(call)
-        model.spare = nn.Linear(styles.WIDTH, 2)
+        model.spare = nn.Linear(styles.WIDTH, 2, device=devices.current())
         return model
 
     assert differences(*both(build, small_loss)) == []
@@ -375,12 +373,13 @@ def test_diffusers_checkpointing_joins_the_plan_until_remove(enabled, device):
 def test_transformers_checkpointing_joins_the_plan(build, use_reentrant):
     def checkpointed():
         torch.manual_seed(0)
-        model = build()
+        model = build().to(devices.current())
         model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
         return model
 
     def loss_of(model):
-        return model(input_ids=TOKENS, labels=TOKENS).loss
+        tokens = torch.arange(16, device=devices.current()).view(2, 8)
+        return model(input_ids=tokens, labels=tokens).loss
 
     assert differences(*both(checkpointed, loss_of)) == []
     model = checkpointed()

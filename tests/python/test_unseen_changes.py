@@ -17,12 +17,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import recoup
 from recoup._pytorch import extensions
 from recoup._tape.drawing import Drawing
-from support import hazards
+from support import devices, hazards
 from support.hazards import DIM, Net, loss_of, sample
 from support.training import differences, train
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 SUPPORT = Path(__file__).parents[1] / "support"
 GARBAGE = itertools.count()
+
+
+def dropout(x):
+    """In place it draws with `bernoulli_`, which takes a generator, on a GPU too."""
+    return F.dropout(x.clone(), 0.2, inplace=True)
 
 
 def watched_model(draw):
@@ -50,7 +57,7 @@ def watched_model(draw):
 def prefetching_thread():
     def prefetch():
         while not is_over.is_set():
-            torch.randn(64)
+            torch.randn(64, device=devices.current())
 
     is_over, thread = threading.Event(), threading.Thread(target=prefetch)
     thread.start()
@@ -67,14 +74,14 @@ def disturb_forward(monkeypatch):
 
     def disturbed(self, *args):
         begin(self, *args)
-        torch.randn(64)
+        torch.randn(64, device=devices.current())
 
     monkeypatch.setattr(Drawing, "__init__", disturbed)
 
 
 @pytest.mark.parametrize(
     "draw",
-    [lambda x: F.dropout(x, 0.2), lambda x: x + torch.empty_like(x).normal_()],
+    [dropout, lambda x: x + torch.empty_like(x).normal_()],
     ids=["dropout", "noise"],
 )
 def test_a_thread_that_draws_all_the_time_changes_no_replay(draw):
@@ -85,12 +92,12 @@ def test_a_thread_that_draws_all_the_time_changes_no_replay(draw):
 
 
 def test_a_draw_takes_no_numbers_back_from_another_thread(monkeypatch):
-    _, is_exact = watched_model(lambda x: F.dropout(x, 0.2))
+    _, is_exact = watched_model(dropout)
     begin, drawn = Drawing.__init__, []
 
     def disturbed(self, *args):
         begin(self, *args)
-        drawn.extend(torch.randint(2**62, (2**15,)).tolist())
+        drawn.extend(torch.randint(2**62, (2**15,), device=devices.current()).tolist())
 
     monkeypatch.setattr(Drawing, "__init__", disturbed)
     assert is_exact()
@@ -101,7 +108,7 @@ def test_blocks_repeat_no_numbers_when_another_thread_draws_a_few(monkeypatch):
     drawn = []
 
     def draw(x):
-        noise = torch.empty(x.shape, dtype=torch.float64).uniform_()
+        noise = x.new_empty(x.shape, dtype=torch.float64).uniform_()
         drawn.extend(noise.flatten().tolist())
         return x + noise.float()
 
@@ -130,7 +137,7 @@ def records_with_and_without_recoup(body, around=contextlib.nullcontext):
 def test_a_mode_around_the_model_may_seed_the_generator():
     class Seeding(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator is torch.ops.aten.bernoulli_.float:
+            if operator in (torch.ops.aten.bernoulli_.float, torch.ops.aten.native_dropout.default):
                 torch.manual_seed(7)
             return operator(*args, **(kwargs or {}))
 
@@ -152,32 +159,29 @@ def declared_kernel(rows, count):
 
 
 def grouped_product(rows, count):
-    weights = torch.ones(2, DIM, DIM, dtype=torch.bfloat16) / DIM
-    ends = torch.tensor([count // 2, count], dtype=torch.int32)
+    weights = torch.ones(2, DIM, DIM, dtype=torch.bfloat16, device=rows.device) / DIM
+    ends = torch.tensor([count // 2, count], dtype=torch.int32, device=rows.device)
     return torch._grouped_mm(rows.bfloat16(), weights, offs=ends).float()
 
 
 @pytest.mark.parametrize("kernel", [declared_kernel, grouped_product])
-def test_padding_that_appears_in_a_later_step_is_no_error(kernel, emulated, monkeypatch):
+def test_padding_that_appears_in_a_later_step_is_no_error(kernel, on_gpu, monkeypatch):
     def body(block, x, step):
         rows = x.detach().flatten(0, 1)
         count = len(rows) // (1 if step < 2 else 2)
-        is_used = (torch.arange(len(rows)) < count)[:, None]
-        gain = torch.ones((), requires_grad=True)
+        is_used = (torch.arange(len(rows), device=rows.device) < count)[:, None]
+        gain = torch.ones((), requires_grad=True, device=rows.device)
         scaled = torch.where(is_used, gain * kernel(rows, count), 0)
         return x + block.mlp(x * scaled.view_as(x))
 
     if kernel is grouped_product:
         if torch.__version__ < "2.9":
-            pytest.skip("it has no kernel for the CPU")
+            pytest.skip("it needs a newer PyTorch")
         monkeypatch.setattr(extensions, "may_write_unseen", lambda: True)
     assert differences(*records_with_and_without_recoup(body)) == []
 
 
-@pytest.mark.parametrize("place", ["cpu", "gpu"])
-def test_a_disturbed_kernel_that_takes_no_generator_is_an_error(place, request, monkeypatch):
-    if place == "gpu":
-        request.getfixturevalue("emulated")
+def test_a_disturbed_kernel_that_takes_no_generator_is_an_error(monkeypatch):
     model = Net(lambda block, x: x + block.mlp(torch.native_dropout(x, 0.2, True)[0]))
     recoup.apply(model, policy="full")
     for _ in range(2):
@@ -191,11 +195,12 @@ def test_a_disturbed_rerun_does_not_pass_for_atomics():
     stolen = [0]
 
     def body(block, x):
-        x.detach().numpy()
+        x.data_ptr()
         hidden = block.mlp(x)
-        hidden.detach().numpy()
+        hidden.data_ptr()
         stolen[0] += 1
-        torch.randn(16 * stolen[0])  # Another thread's, so never the same count.
+        for _ in range(stolen[0]):  # Another thread's draws, so never the same count.
+            torch.randn(16, device=x.device)
         return hidden.sin() + 1e-7 * F.dropout(x, 0.2)
 
     model = Net(body)
@@ -204,11 +209,13 @@ def test_a_disturbed_rerun_does_not_pass_for_atomics():
         loss_of(model(sample())).backward()
 
 
-def test_an_extension_may_begin_to_write_in_a_later_step(tmp_path):
+def test_an_extension_may_begin_to_write_in_a_later_step(device, tmp_path):
     libraries = Path(torch.__file__).parent / "lib"
     command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", SUPPORT / "pointer_writer.c"]
     command += ["-I", sysconfig.get_path("include"), "-L", libraries, "-ltorch_python"]
     subprocess.run([*command, "-o", tmp_path / "pointer_writer.so"], check=True)
     path = os.pathsep.join(map(str, [tmp_path, SUPPORT.parent, *sys.path]))
     script = SUPPORT / "scripts" / "late_pointer_write.py"
-    subprocess.run([sys.executable, script], env={**os.environ, "PYTHONPATH": path}, check=True)
+    subprocess.run(
+        [sys.executable, script, str(device)], env={**os.environ, "PYTHONPATH": path}, check=True
+    )

@@ -12,6 +12,8 @@ from recoup._pytorch import operators
 from support.hazards import DEPTH, Net, loss_of, sample
 from support.training import differences, train
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 class Kernel:
     """A custom operator whose behaviour a test can change."""

@@ -5,6 +5,9 @@ import torch
 from torch import nn
 
 import recoup
+from support import devices
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 WIDTH = 64
 
@@ -83,11 +86,11 @@ SETTINGS = [
 
 def gradients(body, settings, step=lambda model, x: model(x).square().mean().backward()):
     torch.manual_seed(0)
-    model, found = nn.Sequential(*(Block(body) for _ in range(3))), []
+    model, found = nn.Sequential(*(Block(body) for _ in range(3))).to(devices.current()), []
     handle = None if settings is None else recoup.apply(model, blocks=Block, **settings)
     for _ in range(3):
         model.zero_grad()
-        step(model, torch.randn(1024, WIDTH, requires_grad=True) * 1)
+        step(model, torch.randn(1024, WIDTH, requires_grad=True, device=devices.current()) * 1)
         found += [parameter.grad for parameter in model.parameters()]
     if handle:
         handle.remove()

@@ -14,6 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.utils.checkpoint import checkpoint as imported_early
 from torch.utils.checkpoint import checkpoint_sequential, create_selective_checkpoint_contexts
 
+from . import devices
 from .training import train
 
 TOKENS, WIDTH, DEPTH = 20_000, 16, 6
@@ -50,6 +51,7 @@ class Model(nn.Module):
         self.counter = [0]
         for block in self.blocks:
             block.up.register_forward_pre_hook(self._count)
+        self.to(devices.current())
 
     def _count(self, *_):
         self.counter[0] += 1
@@ -71,10 +73,11 @@ def record(model, forward=None, steps=2):
 
     def loss_at(step):
         x = torch.randn(TOKENS, WIDTH, generator=torch.Generator().manual_seed(step))
-        return (forward or Model.__call__)(model, x).square().mean()
+        return (forward or Model.__call__)(model, x.to(devices.current())).square().mean()
 
     peaks, model.counter = [], [0]
-    return train(model, loss_at, steps, peaks), peaks, model.counter[0] / steps / DEPTH
+    found = train(model, loss_at, steps, peaks, devices.measure_requested)
+    return found, peaks, model.counter[0] / steps / DEPTH
 
 
 def closure_over(module):
@@ -162,6 +165,10 @@ STYLES = {
 }
 
 
-@functools.cache
 def own_record(style):
+    return _own_record(style, devices.current())
+
+
+@functools.cache
+def _own_record(style, device):
     return record(STYLES[style]())

@@ -26,7 +26,7 @@ def run(*argv):
 
 def output_of(*argv):
     status, out, err = run(*argv)
-    assert status == 0, err
+    assert status == 0, out + err
     return out
 
 

@@ -30,10 +30,32 @@ def using(device):
         _current.pop()
 
 
+def seed(number):
+    """`torch.manual_seed` is slow while CUDA has not started, as it notes the caller's stack."""
+    torch.default_generator.manual_seed(number)
+    if current().type == "cuda":
+        torch.cuda.manual_seed(number)
+
+
 def rng_state(device):
     """Of the CPU's generator, and of the device's."""
     on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
     return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
+@contextlib.contextmanager
+def measure_requested(device):
+    """`recoup.measure_peak`, without what CUDA's allocator adds. That is up to 1 MiB for a large
+    tensor, and depends on what its cache held, which would blur a comparison of two runs."""
+
+    def requested(which):
+        return torch.cuda.memory_stats(device)[f"requested_bytes.all.{which}"]
+
+    with recoup.measure_peak(device) as peak:
+        start_bytes = requested("current") if device.type == "cuda" else None
+        yield peak
+    if start_bytes is not None:
+        peak.bytes = requested("peak") - start_bytes
 
 
 def peak_of(step):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -17,14 +18,19 @@ standin = sys.modules.get("standin")
 
 _RUN = Path(__file__).parents[1] / "standin" / "run"
 _CANNOT_SERVE = 77  # The status of `run` for a torch that it cannot serve.
+_MIB = 2**20
 _excused = collections.Counter()
+
+
+def make_workspaces():
+    """cuBLAS allocates these at its first use in each thread, and autograd has a thread too."""
+    x = torch.ones(8, 8, device="cuda", requires_grad=True)
+    functional.linear(x, x, x[0]).sum().backward()
 
 
 def release_memory():
     """Leaves the allocator with only what is in use, which includes cuBLAS's workspaces."""
-    x = torch.ones(8, 8, device="cuda", requires_grad=True)
-    functional.linear(x, x, x[0]).sum().backward()  # Each thread has workspaces of its own.
-    del x
+    make_workspaces()
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -37,7 +43,50 @@ def limited(room_bytes):
     10 MiB. Gaps in the segments that it holds already can be used besides.
     """
     release_memory()
-    allowed_bytes = torch.cuda.memory_reserved() + room_bytes
+    with _reserving_at_most(room_bytes):
+        yield
+
+
+@contextlib.contextmanager
+def leaving_free(free_bytes):
+    """Like `limited`, but to the byte for tensors of up to 1 MiB, since it fills all other gaps.
+
+    It runs no operator, so a block may call it.
+    """
+    allocate, free = torch.cuda.caching_allocator_alloc, torch.cuda.caching_allocator_delete
+    rest_bytes = free_bytes % (2 * _MIB)
+    holes = [allocate(size) for size in _small_pieces(rest_bytes)]
+    torch.cuda.empty_cache()
+    ballast = [allocate(size) for size in _gaps()]
+    for address in holes:
+        free(address)
+    try:
+        with _reserving_at_most(free_bytes - rest_bytes + _MIB):  # Less than one more segment.
+            yield
+    finally:
+        for address in ballast:
+            free(address)
+
+
+def _small_pieces(total_bytes):
+    return [min(total_bytes - start, _MIB) for start in range(0, total_bytes, _MIB)]
+
+
+def _gaps():
+    sizes = []
+    for segment in torch.cuda.memory_snapshot():
+        if segment["stream"] == 0 and segment["segment_pool_id"] == (0, 0):
+            for size in (b["size"] for b in segment["blocks"] if b["state"] == "inactive"):
+                if segment["segment_type"] == "small":
+                    sizes += _small_pieces(size)
+                elif size > _MIB:
+                    sizes.append(size)
+    return sorted(sizes, reverse=True)
+
+
+@contextlib.contextmanager
+def _reserving_at_most(more_bytes):
+    allowed_bytes = torch.cuda.memory_reserved() + more_bytes
     earlier = torch.cuda.get_per_process_memory_fraction()
     torch.cuda.set_per_process_memory_fraction(allowed_bytes / torch.cuda.mem_get_info()[1])
     try:
@@ -46,12 +95,33 @@ def limited(room_bytes):
         torch.cuda.set_per_process_memory_fraction(earlier)
 
 
+def failed_allocations():
+    return torch.cuda.memory_stats()["num_ooms"]
+
+
 def peak_of(step):
     """The most that `step()` allocates above its start, by PyTorch's counter, which it resets."""
     torch.cuda.reset_peak_memory_stats()
     start_bytes = torch.cuda.memory_allocated()
     step()
     return torch.cuda.max_memory_allocated() - start_bytes
+
+
+def traced_peak_of(step):
+    """Like `peak_of`, but from the allocator's trace, so that PyTorch's counter stays as it is."""
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+    try:
+        step()
+        trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    signs = {"alloc": 1, "free_requested": -1}
+    return max(itertools.accumulate(signs.get(e["action"], 0) * e.get("size", 0) for e in trace))
+
+
+def skip_on_standin(device, lacking):
+    if standin and device.type == "cuda":
+        pytest.skip(f"the stand-in GPU lacks {lacking}")
 
 
 def unexpected_problems():

@@ -7,6 +7,7 @@ A run is trained under torch's full checkpointing, whose highest peak then is re
 """
 
 import argparse
+import contextlib
 import gc
 import random
 import sys
@@ -21,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import recoup
 from recoup._devices.cpu import RECORD_BYTES
 
-from .emulated_gpu import emulated_gpu
+from . import devices, gpu
 
 WIDTH, HEADS, RANK = 64, 1, 4
 LEAST_TOKENS, MOST_TOKENS = 8, 240
@@ -29,6 +30,7 @@ STEPS = 40
 IN_FORWARD = "ran out of memory in forward"
 #: Operations and saved tensors of one call of a block, at the most.
 RECORDS_PER_CALL = 36
+SEGMENT_BYTES, MOST_SEGMENTS = 2 * 2**20, 64
 
 
 class Linear(nn.Linear):
@@ -141,10 +143,12 @@ class Trainer:
     def __init__(self, run):
         torch.manual_seed(0)
         self.models = Model(run.layers, run.lora), Model(2, lora=False)
+        for model in self.models:
+            model.to(devices.current())
         trained = [p for model in self.models for p in model.parameters() if p.requires_grad]
         self._optimizer = torch.optim.SGD(trained, lr=1e-3)
-        self._data = torch.randn(1, 4, MOST_TOKENS, 8)
-        self._classes = torch.randn(8, 12 * WIDTH)
+        self._data = torch.randn(1, 4, MOST_TOKENS, 8).to(devices.current())
+        self._classes = torch.randn(8, 12 * WIDTH).to(devices.current())
 
     def inputs_for(self, step):
         return [self._data[0, :, : one.tokens].clone() for one in step.passes]
@@ -166,7 +170,7 @@ class Trainer:
     def finish(self, step):
         """Returns a digest of the gradients."""
         gradients = [p.grad for m in self.models for p in m.parameters() if p.grad is not None]
-        digest = hash(tuple(g.numpy().tobytes() for g in gradients))
+        digest = hash(tuple(g.cpu().numpy().tobytes() for g in gradients))
         if step.clears_gradients:
             self._optimizer.step()
             self._optimizer.zero_grad()
@@ -238,43 +242,51 @@ def on_cpu(run):
     return _judge(run, trainer, handles, digests, train)
 
 
-def _checkpoint_on(gpu, run):
-    """What full checkpointing needs beside the weights, and the digests of its gradients."""
+def _checkpoint_within(run, free_bytes):
+    """The digests of full checkpointing's gradients, or None if it runs out of memory."""
     trainer, digests = Trainer(run), []
-    start_bytes, needed_bytes = gpu.cuda.memory_allocated(), 0
     for model in trainer.models:
         model.checkpoints = True
-    for step in run.steps:
-        held_bytes = gpu.cuda.memory_allocated() - start_bytes
-        peak_bytes = gpu.peak_of(
-            lambda s=step: trainer.loss_of(s, trainer.inputs_for(s)).backward()
-        )
-        needed_bytes = max(needed_bytes, held_bytes + peak_bytes)
-        digests.append(trainer.finish(step))
-    return needed_bytes, digests
+    gpu.release_memory()
+    with gpu.leaving_free(free_bytes), contextlib.suppress(torch.OutOfMemoryError):
+        for step in run.steps:
+            trainer.loss_of(step, trainer.inputs_for(step)).backward()
+            digests.append(trainer.finish(step))
+        return digests
+    return None
 
 
-def on_emulated_gpu(run, **settings):
+def _least_for_checkpointing(run):
+    """In whole segments of the allocator. Returns the digests too."""
+    too_few, enough, digests = 0, MOST_SEGMENTS, None
+    while enough - too_few > 1:
+        count = (too_few + enough) // 2
+        if found := _checkpoint_within(run, count * SEGMENT_BYTES):
+            enough, digests = count, found
+        else:
+            too_few = count
+    return enough * SEGMENT_BYTES, digests
+
+
+def on_gpu(run, **settings):
     """The device has just what full checkpointing needs, and recoup has its defaults."""
-    gc.collect()
-    with emulated_gpu() as gpu:
-        needed_bytes, digests = _checkpoint_on(gpu, run)
-    gc.collect()
-    with emulated_gpu() as gpu:
+
+    def train(step):
+        loss = None
+        try:
+            loss = trainer.loss_of(step, trainer.inputs_for(step))
+            loss.backward()
+        except torch.OutOfMemoryError:
+            return IN_FORWARD if loss is None else "ran out of memory in backward"
+        return None
+
+    with devices.using("cuda"):
+        needed_bytes, digests = _least_for_checkpointing(run)
         trainer = Trainer(run)
-        gpu.leave_free(needed_bytes)
-        handles = [recoup.apply(model, **settings) for model in trainer.models]
-
-        def train(step):
-            loss = None
-            try:
-                loss = trainer.loss_of(step, trainer.inputs_for(step))
-                loss.backward()
-            except torch.OutOfMemoryError:
-                return IN_FORWARD if loss is None else "ran out of memory in backward"
-            return None
-
-        return _judge(run, trainer, handles, digests, train)
+        gpu.release_memory()
+        with gpu.leaving_free(needed_bytes):
+            handles = [recoup.apply(model, **settings) for model in trainer.models]
+            return _judge(run, trainer, handles, digests, train)
 
 
 def _judge(run, trainer, handles, digests, train):
@@ -302,14 +314,15 @@ def main():
     parser.add_argument("--runs", type=int, default=500)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=STEPS)
-    parser.add_argument("--gpu", action="store_true", help="the emulated one")
+    parser.add_argument("--gpu", action="store_true", help="a real one, or the stand-in")
     parser.add_argument("--no-offload", action="store_true", help="on the GPU")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(arguments.gpu)
     outcomes = []
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.runs):
         run, offload = draw(seed, arguments.steps), False if arguments.no_offload else "auto"
-        outcomes.append(on_emulated_gpu(run, offload=offload) if arguments.gpu else on_cpu(run))
+        outcomes.append(on_gpu(run, offload=offload) if arguments.gpu else on_cpu(run))
         gc.freeze()  # Or each collection would go through all of PyTorch.
         for number, fault in outcomes[-1].faults.items():
             print(f"seed {seed}, step {number}: {fault}", flush=True)

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from . import devices
+
 WIDTH, HEADS = 64, 2
 
 
@@ -25,6 +27,7 @@ class Transformer(nn.Module):
     def __init__(self, layers=4):
         super().__init__()
         self.blocks = nn.ModuleList(Block() for _ in range(layers))
+        self.to(devices.current())
 
     def forward(self, x):
         for block in self.blocks:
@@ -33,7 +36,7 @@ class Transformer(nn.Module):
 
 
 def tokens(count=256, batch=2, **options):
-    return torch.ones(batch, count, WIDTH, **options)
+    return torch.ones(batch, count, WIDTH, **{"device": devices.current(), **options})
 
 
 def train(model, inputs, steps=1):

@@ -61,13 +61,13 @@ def reused(name, variant, device):
     return training
 
 
-def train(model, loss_at, steps=STEPS, peaks=None):
+def train(model, loss_at, steps=STEPS, peaks=None, measure=recoup.measure_peak):
     """Returns each step's loss, gradients and RNG state, by name."""
     torch.manual_seed(0)
     record = {}
     device = next(p.device for p in model.parameters() if p.requires_grad)
     for step in range(steps):
-        with recoup.measure_peak(device) as peak:
+        with measure(device) as peak:
             loss = loss_at(step)
             loss.backward()
         if peaks is not None:

@@ -80,9 +80,7 @@ def train(name: str, apply: Apply | None) -> Run:
     torch_state, python_state = torch.get_rng_state(), random.getstate()
     where = "during setup"
     try:
-        torch.default_generator.manual_seed(SEED)
-        if devices.current().type == "cuda":
-            torch.cuda.manual_seed(SEED)
+        devices.seed(SEED)
         random.seed(SEED)
         built = build()
         returned = None

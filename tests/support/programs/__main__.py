@@ -7,16 +7,18 @@ import tempfile
 
 import torch
 
+from .. import devices
 from . import fault_in, generate, is_refused, trial
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("first", type=int, help="the first seed")
 parser.add_argument("count", type=int, help="how many programs")
+parser.add_argument("--device", default="cpu")
 options = parser.parse_args()
 torch.set_num_threads(1)
 gc.freeze()  # Full collections would spend most of the time on PyTorch's own objects.
 faults = refused = corrected = finished = dropped = 0
-with tempfile.TemporaryDirectory() as folder:
+with tempfile.TemporaryDirectory() as folder, devices.using(options.device):
     for seed in range(options.first, options.first + options.count):
         plain, managed = trial(generate(seed), folder)
         finished += plain.error is None

@@ -1,7 +1,6 @@
 """What a random block is made of. Each instruction takes two square matrices and gives one."""
 
 import contextlib
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from .. import devices
 from ..hazards.opaque_kernels import NumpyTanh, jitter
 
 
@@ -50,7 +50,11 @@ class PointerCopy(torch.autograd.Function):
     def forward(ctx, x):
         x = x.contiguous()
         out = torch.empty_like(x)
-        ctypes.memmove(out.data_ptr(), x.data_ptr(), x.numel() * x.itemsize)
+        with (
+            devices.bytes_at(out.data_ptr(), x.nbytes, x.device) as to,
+            devices.bytes_at(x.data_ptr(), x.nbytes, x.device) as source,
+        ):
+            to[:] = source
         return out
 
     @staticmethod
@@ -125,27 +129,30 @@ def update_weight(m, a, b):
 
 
 def clip_through_numpy(m, a, b):
-    array = a.detach().numpy()
-    array.clip(-0.5, 0.5, out=array)
+    with devices.array_of(a) as array:
+        array.clip(-0.5, 0.5, out=array)
 
 
 def halve_through_dlpack(m, a, b):
-    array = np.from_dlpack(a.detach())
-    if array.flags.writeable:
+    if a.is_cuda:  # numpy takes only the host's memory.
+        torch.from_dlpack(a.detach()).mul_(0.5)
+    elif (array := np.from_dlpack(a.detach())).flags.writeable:
         array *= 0.5
 
 
 def clear_through_storage(m, a, b):
-    ctypes.memset(a.untyped_storage().data_ptr(), 0, 8)
+    with devices.bytes_at(a.untyped_storage().data_ptr(), 8, a.device) as span:
+        span[:] = 0
 
 
 def from_scratch_array(m, a, b):
-    m.scratch[:] = b.detach().numpy()
-    return a + torch.from_numpy(m.scratch)
+    with devices.array_of(b) as array:
+        m.scratch[:] = array
+    return a + torch.from_numpy(m.scratch).to(a.device)
 
 
 def in_half_precision(m, a, b):
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(a.device.type, torch.bfloat16):
         return F.linear(a[:2], m.weight).float().repeat(len(a) // 2, 1)
 
 
@@ -171,9 +178,9 @@ INSTRUCTIONS = {
     "index": fresh(lambda m, a, b: a[b[0].argsort()]),
     "masked": fresh(lambda m, a, b: a + b[b > 0].sum() / b.numel()),
     "branch": fresh(lambda m, a, b: a.cos() if b[0, 0] > 0 else -a, "a"),
-    "literal": fresh(lambda m, a, b: a + torch.tensor([0.5] * len(a)).mul_(3)),
+    "literal": fresh(lambda m, a, b: a + a.new_tensor([0.5] * len(a)).mul_(3)),
     "bits": fresh(lambda m, a, b: a + (b.detach().view(torch.int32) & 3)),
-    "out": fresh(lambda m, a, b: a + torch.sin(b.detach(), out=torch.empty(0))),
+    "out": fresh(lambda m, a, b: a + torch.sin(b.detach(), out=a.new_empty(0))),
     "blank": fresh(fill_blank),
     "rotate": fresh(rotate, "ab"),
     "autocast": fresh(in_half_precision),
@@ -181,8 +188,10 @@ INSTRUCTIONS = {
     "inner_gradient": fresh(inner_gradient),
     "dropout": fresh(lambda m, a, b: F.dropout(a, 0.3)),
     "noise": fresh(lambda m, a, b: a + torch.randn_like(a)),
-    "generator": fresh(lambda m, a, b: a + torch.rand(a.shape, generator=m.generator)),
-    "shuffle": fresh(lambda m, a, b: a[torch.randperm(len(a))]),
+    "generator": fresh(
+        lambda m, a, b: a + torch.rand(a.shape, generator=m.generator, device=a.device)
+    ),
+    "shuffle": fresh(lambda m, a, b: a[torch.randperm(len(a), device=a.device)]),
     "count_calls": fresh(count_calls),
     "keep_feature": fresh(keep_feature),
     "update_table": fresh(update_table),

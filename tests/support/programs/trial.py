@@ -9,6 +9,7 @@ from torch import nn
 
 import recoup
 
+from .. import devices
 from .instructions import INSTRUCTIONS
 
 
@@ -19,13 +20,13 @@ class Block(nn.Module):
         self.step = self.calls = 0
         self.factor = 0.5
         self.feature = None
-        self.generator = torch.Generator().manual_seed(1)
+        self.generator = torch.Generator(devices.current()).manual_seed(1)
         self.weight = nn.Parameter(torch.randn(size, size) / size**0.5)
         self.bias = nn.Parameter(torch.randn(size))
         self.drift = nn.Parameter(torch.randn(size))
         self.batch_norm = nn.BatchNorm1d(size)
         self.register_buffer("table", torch.randn(size, size))
-        self.angles = torch.randn(size, size)
+        self.angles = torch.randn(size, size).to(devices.current())
         self.scratch = np.zeros((size, size), np.float32)
 
     def forward(self, x, context):
@@ -44,6 +45,7 @@ class Net(nn.Module):
         super().__init__()
         self.sizes = sorted(set(program.sizes))
         self.blocks = nn.ModuleList(Block(b, size) for size in self.sizes for b in program.bodies)
+        self.to(devices.current())
 
     def forward(self, x, context, route):
         x = first = x.clone()
@@ -101,15 +103,19 @@ def _correct_changed_saves(program, plain):
 
 
 def _train(program, folder, outcome=None):
-    torch.default_generator.manual_seed(program.seed)
+    devices.seed(program.seed)
     net, outcome, handle = Net(program), outcome or Outcome(), None
     for block in net.blocks:
         block.weight.requires_grad_(not program.frozen)
     if folder is not None:
         policy = program.settings.get("policy", "auto")
-        uses_disk = "offload" in policy or (program.disk and policy == "auto")
+        uses_tiers = "offload" in policy or (program.disk and policy == "auto")
         handle = recoup.apply(
-            net, blocks=Block, offload_dir=folder if uses_disk else None, **program.settings
+            net,
+            blocks=Block,
+            offload=uses_tiers and "auto",
+            offload_dir=folder if uses_tiers else None,
+            **program.settings,
         )
     for step in range(len(program.sizes)):
         try:
@@ -126,7 +132,7 @@ def _train(program, folder, outcome=None):
 
 def _step_within_budget(program, net, step, handle):
     size = program.sizes[step]
-    inputs = [torch.randn(size, size, requires_grad=True) for _ in range(2)]
+    inputs = [torch.randn(size, size).to(devices.current()).requires_grad_() for _ in range(2)]
     if handle is not None and program.shares and (stats := handle.stats()) is not None:
         saved_bytes = stats.kept_bytes + stats.recomputed_bytes + stats.offloaded_bytes
         budget = stats.peak_bytes + int(program.shares[step] * saved_bytes)
@@ -163,11 +169,11 @@ def _step(program, net, step, inputs):
         loss = sum((grad.square().mean() for grad in grads if grad is not None), loss)
     loss.backward()
 
-    seen = {"loss": loss, "random state": torch.get_rng_state()}
+    seen = {"loss": loss, "random state": devices.rng_state(devices.current())}
     seen |= {f"input {i}": x.grad for i, x in enumerate(inputs)}
     seen |= {name: parameter.grad for name, parameter in net.named_parameters()}
     seen |= dict(net.named_buffers())
-    record = {name: t.detach().numpy().tobytes() for name, t in seen.items() if t is not None}
+    record = {name: t.detach().cpu().numpy().tobytes() for name, t in seen.items() if t is not None}
     record["python state"] = [(b.calls, b.factor, b.feature) for b in net.blocks]
     record["generators"] = [b.generator.get_state().numpy().tobytes() for b in net.blocks]
     return record

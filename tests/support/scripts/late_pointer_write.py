@@ -3,13 +3,16 @@
 It runs in a process of its own, since an extension cannot be unloaded.
 """
 
+import sys
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import recoup
 from recoup._pytorch import extensions
-from support.emulated_gpu import emulated_gpu
+from support import devices
 from support.hazards import Net, loss_of, sample
 from support.training import differences, train
 
@@ -22,7 +25,7 @@ def whole(hidden):
 
 def half_filled(hidden):
     """As a rotary embedding fills its result. The other half is never written."""
-    out = torch.empty(*hidden.shape, 2)[..., 0]
+    out = hidden.new_empty(*hidden.shape, 2)[..., 0]
     return out.copy_(hidden)
 
 
@@ -32,7 +35,8 @@ def record(prepare, *, is_imported_late=False, **settings):
         if step >= FIRST_WRITE or not is_imported_late:
             import pointer_writer
 
-            pointer_writer.scale(hidden, 1, 3.0 if step >= FIRST_WRITE else 1.0)
+            with devices.bytes_at(pointer_writer.address_of(hidden), 4, hidden.device) as first:
+                first.view(np.float32)[0] *= 3.0 if step >= FIRST_WRITE else 1.0
         return x + block.down(F.gelu(hidden))
 
     torch.manual_seed(0)
@@ -42,16 +46,22 @@ def record(prepare, *, is_imported_late=False, **settings):
     return train(model, lambda step: loss_of(model(sample(), step)), STEPS)
 
 
-def main():
-    assert not extensions.may_write_unseen()
+def on_cpu():
     late = record(whole, is_imported_late=True, budget="min")
-    assert extensions.may_write_unseen()
     assert differences(late, record(whole)) == []
     for prepare in (whole, half_filled):
         assert differences(record(prepare, budget="min"), record(prepare)) == []
-        with emulated_gpu(), pytest.raises(recoup.RecoupError, match=r"C\+\+ extension"):
+
+
+def on_gpu():
+    """The host cannot compare values without waiting, so the write shows only as an error."""
+    for prepare in (whole, half_filled):
+        with pytest.raises(recoup.RecoupError, match=r"C\+\+ extension"):
             record(prepare, budget="min", offload=False)
 
 
 if __name__ == "__main__":
-    main()
+    assert not extensions.may_write_unseen()
+    with devices.using(sys.argv[1]) as device:
+        (on_gpu if device.type == "cuda" else on_cpu)()
+    assert extensions.may_write_unseen()

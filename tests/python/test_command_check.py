@@ -17,7 +17,7 @@ from support.commands import json_of, refusal_of, run
 from support.gpu import expecting_problems, standin
 
 GIB = 2**30
-TINY = replace(sizes.SMALLEST, layers=5, heads=1, ffn_width=128, clip=(1, 32, 32))
+TINY = replace(sizes.SMALLEST, layers=5, heads=1, ffn_width=128, clip=(2, 32, 32))
 
 
 @pytest.fixture

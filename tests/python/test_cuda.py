@@ -21,11 +21,12 @@ pytestmark = pytest.mark.usefixtures("gpu")
 
 DEVICE = torch.device("cuda", 0)
 #: The stand-in computes on the CPU. On a real GPU, copies must last long enough to overlap.
-TOKENS, WIDTH, HEADS, DEPTH = (256, 64, 1, 8) if standin else (4096, 512, 8, 8)
+TOKENS, WIDTH, HEADS, DEPTH = (128, 64, 1, 8) if standin else (4096, 512, 8, 8)
+BATCH = 8 if standin else 1
 DTYPES = [torch.bfloat16, torch.float16]
 DROPOUT = 0.125  # cuDNN's attention takes only sixteenths.
 #: Eight hidden states.
-SOME_BYTES = 16 * TOKENS * WIDTH
+SOME_BYTES = 16 * BATCH * TOKENS * WIDTH
 LEAN = {
     "min": {"budget": "min"},
     "min_without_host": {"budget": "min", "offload": False},
@@ -63,7 +64,7 @@ class Run:
         self.peaks = []
 
     def forward(self, tokens=TOKENS):
-        x = torch.randn(1, tokens, WIDTH, device=self.device)
+        x = torch.randn(BATCH, tokens, WIDTH, device=self.device)
         with torch.autocast("cuda", self.dtype):
             return self.model(x).float().square().mean()
 
@@ -160,14 +161,14 @@ def test_full_checkpointings_peak_is_a_budget_that_holds_and_offloads(small_work
 
 def test_auto_budget_leaves_room_for_optimizer_state_on_a_small_device(small_workspaces):
     plain = Run()
-    plain.train()
+    plain.train([TOKENS // 2] * 2)
     step_bytes = plain.peaks[-1]
     del plain
     run = Run()
     state_bytes = 2 * sum(p.nbytes for p in run.model.parameters())
     handle = recoup.apply(run.model)
     with leaving_free(state_bytes + 3 * step_bytes // 4):
-        run.train([TOKENS] * 8)
+        run.train([TOKENS // 2] * 8)
     assert handle.stats().recomputed_bytes + handle.stats().offloaded_bytes > 0
 
 

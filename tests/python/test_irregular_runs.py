@@ -42,8 +42,7 @@ def test_a_rise_is_recovered_from_on_a_gpu_that_has_never_seen_it(on_gpu):
         train(model, x, steps=10)
         assert handle.stats().recomputed_bytes == 0
         loss, failures = model(x).sum(), failed_allocations()
-        rise = [torch.ones_like(x) for _ in range(plain_bytes // x.nbytes)]
-        del rise
+        torch.empty(plain_bytes * 3 // 4, dtype=torch.uint8, device=on_gpu).fill_(1)
         loss.backward()
     assert failed_allocations() > failures
     assert handle.stats().recomputed_bytes > 0

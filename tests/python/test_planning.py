@@ -95,7 +95,7 @@ def test_min_is_lean_even_where_an_embeddings_gradient_is_the_peak():
 
 @pytest.mark.parametrize("rows", [700, 1900, 3100])
 def test_the_floors_in_a_refusal_are_accepted_as_they_are_printed(rows, tmp_path):
-    model, x = stack(), sample(rows, 32)
+    model, x = stack(count=12), sample(rows, 32)
     recoup.apply(model, blocks=Block, budget="+1KiB", offload=False)
     step(model, x)
     with pytest.raises(recoup.BudgetError) as refusal:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import gc
 import itertools
 import random
 
@@ -79,6 +80,7 @@ def test_opaque_model_fits_where_full_checkpointing_does():
     checkpointed, model, their_peaks, peaks = Model(), Model(), [], []
     for block in checkpointed.blocks:
         block.forward = lambda x, b=block: checkpoint(b.body, b, x, use_reentrant=False)
+    gc.collect()  # Freeing an earlier test's garbage would lower a peak.
     expected = record_of(checkpointed, peaks=their_peaks)
     recoup.apply(model, budget="min")
     assert differences(record_of(model, peaks=peaks), expected) == []

@@ -412,6 +412,10 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
+def has_gradient_hook(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
 def flat_parameter(module: nn.Module) -> object:
     """The one parameter of an FSDP1 unit, or None."""
     return getattr(vars(module).get("_handle"), "flat_param", None)

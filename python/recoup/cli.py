@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from . import __version__
-from .commands import check, demo, estimate, plan, probe, report, run
 from .errors import RecoupError
 
-_COMMANDS = (run, check, demo, estimate, probe, plan, report)
+_COMMANDS = ("run", "check", "demo", "estimate", "probe", "plan", "report")
 _USAGE_ERROR = 2
 _INTERRUPTED = 130
 
@@ -22,7 +22,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = build_parser()
+    argv = sys.argv[1:] if argv is None else argv
+    # Most commands import torch, which takes seconds, so only the one that is named is loaded.
+    named = next((word for word in argv if word in (*_COMMANDS, "-h", "--help")), None)
+    parser = build_parser([named] if named in _COMMANDS else _COMMANDS)
     args = parser.parse_args(argv)
     if args.command is None:
         parser.print_help(sys.stderr)
@@ -37,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(commands: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="recoup",
         description="Keep, recompute or offload activations under a memory budget.",
@@ -47,9 +50,10 @@ def build_parser() -> argparse.ArgumentParser:
     # DeepSpeed's launcher puts it first.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for command in _COMMANDS:
+    for name in commands:
+        command = importlib.import_module(f".commands.{name}", __package__)
         subparser = subparsers.add_parser(
-            command.__name__.rpartition(".")[2],
+            name,
             help=(command.__doc__ or "").partition("\n")[0],
             description=command.__doc__,
             allow_abbrev=False,

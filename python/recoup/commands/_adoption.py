@@ -5,29 +5,31 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from .. import stats as statistics
 from .._model import discovery, diversion, takeover
 from .._model.callee import Callee
 from .._model.functions import Functions
 from .._model.model import ManagedModel
+from .._pytorch import private
 from .._pytorch.checkpointing import modules_in_forward
-from .._pytorch.wrappers import is_checkpoint_wrapper
+from .._pytorch.wrappers import is_checkpoint_wrapper, unwrap
+from .._ranks import ranks
 from ..blocks import blocks_by_structure, blocks_to_manage
 from ..errors import ArgumentError
 from ..handle import apply, handle_of
 from ..settings import Settings, format_bytes
 from ._early_moves import before_large_moves
 from ._import_hook import after_import
+from ._training_events import TrainingEvents
 
 #: These tell of a model before its first forward, all of which then counts against the budget.
 _ENABLERS = (
@@ -38,6 +40,7 @@ _ENABLERS = (
 )
 #: For models that were missed: one for each optimizer, as a generator and its critic have.
 _MOST_SEARCHES = 4
+_NO_CALL = "has made no call of checkpoint"
 _REMEDY = (
     "Pass the script's own flag for checkpointing (often --gradient_checkpointing), or call "
     "recoup.apply(model) in it."
@@ -51,6 +54,22 @@ class _Taken:
     name: str
     read_stats: weakref.WeakMethod[Callable[[], statistics.Stats | None]]
     stats: statistics.Stats | None = None
+    #: A process that is forked from this one leaves the summary to this one.
+    process: int = field(default_factory=os.getpid)
+    #: One, for a model that was found only after it had trained.
+    earlier_passes: int = 0
+    optimizer_steps: int = 0
+    #: How many backward passes those steps have used up.
+    counted_passes: int = 0
+
+    @property
+    def passes(self) -> int:
+        return self.earlier_passes + (0 if self.stats is None else self.stats.steps)
+
+    def count_optimizer_step(self) -> None:
+        """It counts once, however many optimizers share it, and only after a pass of this model."""
+        if self.passes > self.counted_passes:
+            self.optimizer_steps, self.counted_passes = self.optimizer_steps + 1, self.passes
 
     def refresh(self) -> None:
         if (read_stats := self.read_stats()) is not None:
@@ -59,13 +78,17 @@ class _Taken:
     def __str__(self) -> str:
         stats = self.stats
         if stats is None:
-            return f"{self.name}: no step went through it"
+            return f"{self.name}: no step went through it while it was managed"
         saved_bytes = stats.kept_bytes + stats.recomputed_bytes + stats.offloaded_bytes
         streamed = (
             f", and streamed {format_bytes(stats.streamed_bytes)}" if stats.streamed_bytes else ""
         )
+        count = _count(self.passes, "backward pass", "backward passes")
+        if self.optimizer_steps:
+            steps = _count(self.optimizer_steps, "step", "steps")
+            count = steps if self.optimizer_steps == self.passes else f"{steps}, of {count}"
         return (
-            f"{self.name}: {stats.steps} steps. The last peaked at "
+            f"{self.name}: {count}. The last peaked at "
             f"+{format_bytes(stats.peak_bytes)}, and of {format_bytes(saved_bytes)} it kept "
             f"{format_bytes(stats.kept_bytes)}, recomputed {format_bytes(stats.recomputed_bytes)} "
             f"and offloaded {format_bytes(stats.offloaded_bytes)}{streamed}"
@@ -75,7 +98,6 @@ class _Taken:
 class Adoption:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._blocks = arguments.pop("blocks", None)
-        # Refuses bad settings before the script spends minutes loading its model.
         self._settings = settings = Settings.parse(**arguments)
         self._arguments: dict[str, Any] = arguments | {"offload_dir": settings.offload_dir}
         is_planned = settings.policy == "auto"
@@ -83,7 +105,12 @@ class Adoption:
         self._taken: list[_Taken] = []
         self._missed: dict[int, str] = {}
         self._optimizers: set[int] = set()
-        self._refreshed_at = 0.0
+        self._has_run_backward = False
+        self._is_first_rank = True
+        #: What `discovery.modules_served_by` has answered, since it may walk the heap.
+        self._served: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._loose: Functions | None = None
 
@@ -96,15 +123,17 @@ class Adoption:
             after_import(library, functools.partial(self._intercept, class_name, method))
         if self._settings.weights == "stream" or self._settings.device is not None:
             before_large_moves(self._manage)
-        register_optimizer_step_post_hook(self._after_update)
+        TrainingEvents(self._after_backward, self._after_update).begin()
 
     def end(self) -> None:
         self._refresh()
-        if not self._optimizers and not self._taken:
-            self._look_for_missed()
-        if self._taken:
+        # A launcher or a loader's worker never trains, and a crash has its own explanation.
+        has_crashed = hasattr(sys, "last_value")
+        if self._has_run_backward and not (self._optimizers or self._taken or has_crashed):
+            self._say_if_idle()
+        if taken := [str(taken) for taken in self._taken if taken.process == os.getpid()]:
             missed = (f"{name}: not managed" for name in self._missed.values())
-            _say("\n  ".join([f"summary, with {self._terms}", *map(str, self._taken), *missed]))
+            self._say("\n  ".join([f"summary, with {self._terms}", *taken, *missed]))
 
     def _intercept(self, class_name: str, method: str, library: ModuleType) -> None:
         base = getattr(library, class_name)
@@ -122,6 +151,7 @@ class Adoption:
 
     def _adopt(self, callee: Callee) -> Functions | None:
         """The plan for a checkpointed function that no managed model has."""
+        self._look_through_helpers(callee)
         parts = callee.modules or modules_in_forward()[:1]
         if any(part in self._refused for part in parts):
             return self._loose_functions()
@@ -131,6 +161,17 @@ class Adoption:
         if owner is None:
             self._refused.update(parts)
         return owner or self._loose_functions()
+
+    def _look_through_helpers(self, callee: Callee) -> None:
+        parts: list[nn.Module] = []
+        for module in callee.modules:
+            if module not in self._served:
+                is_known = module in self._refused
+                served = [module] if is_known else discovery.modules_served_by(module)
+                self._served[module] = [weakref.ref(part) for part in served]
+            parts += [part for ref in self._served[module] if (part := ref()) is not None]
+        if parts != callee.modules:
+            callee.modules, callee.only_calls = parts, False
 
     def _loose_functions(self) -> Functions | None:
         if self._loose is None and self._blocks is None:
@@ -145,7 +186,7 @@ class Adoption:
         finished = [report for report in reports if report is not None]
         return statistics.combine(finished, managed.block_names) if finished else None
 
-    def _manage(self, model: nn.Module) -> None:
+    def _manage(self, model: nn.Module, *, has_trained: bool = False) -> None:
         if handle_of(model) is not None or model in self._refused:
             return
         name = type(model).__name__
@@ -154,48 +195,90 @@ class Adoption:
         except ArgumentError as error:
             self._refused.update(model.modules())
             if self._blocks is not None:  # It may be meant for another of the script's models.
-                _say(f"{name} keeps its own checkpointing: {error}")
+                self._say(f"{name} keeps its own checkpointing: {error}")
             return
         handle = apply(model, blocks=self._blocks, **self._arguments)
         self._missed.pop(id(model), None)
         share = {0: "the checkpoints", 1: "1 block"}.get(count, f"{count} blocks")
         self._note(name, handle.stats, f"{share} of ")
+        self._taken[-1].earlier_passes = int(has_trained)
 
     def _note(
         self, name: str, read_stats: Callable[[], statistics.Stats | None], share: str = ""
     ) -> None:
         self._taken.append(_Taken(name, weakref.WeakMethod(read_stats)))
-        _say(f"managing {share}{name}, with {self._terms}.")
+        self._say(f"managing {share}{name}, with {self._terms}.")
 
-    def _after_update(self, optimizer: Optimizer, *_: object) -> None:
-        if time.monotonic() > self._refreshed_at + 1:  # Each weight may have its own optimizer.
-            self._refresh()
-        # At its first update, so that nobody learns it only after a day of training.
-        if id(optimizer) not in self._optimizers and len(self._optimizers) < _MOST_SEARCHES:
-            self._optimizers.add(id(optimizer))
+    def _after_backward(self) -> None:
+        self._refresh()
+        if not self._has_run_backward:
+            self._has_run_backward = True
             self._look_for_missed()
 
+    def _after_update(self, optimizer_id: int) -> None:
+        # At its first update, so that nobody learns it only after a day of training.
+        if optimizer_id not in self._optimizers and len(self._optimizers) < _MOST_SEARCHES:
+            self._optimizers.add(optimizer_id)
+            self._look_for_missed()
+            if len(self._optimizers) == 1:
+                self._say_if_idle()
+        for taken in self._taken:
+            taken.count_optimizer_step()
+
     def _refresh(self) -> None:
-        self._refreshed_at = time.monotonic()
         for taken in self._taken:
             taken.refresh()
 
     def _look_for_missed(self) -> None:
-        for model in discovery.outermost_models():
-            for owner in _owners_of_unmanaged_blocks(model):
-                # torch.compile traces a checkpoint, which then is never called.
-                if any(map(_has_checkpointing_on, owner.modules())):
-                    self._manage(owner)
+        # A wrapper made by torch.compile goes first, as the model in it may have other holders.
+        for model in sorted(discovery.outermost_modules(), key=_is_compiled, reverse=True):
+            for owner in _owners_of_unmanaged_blocks(unwrap(model)):
+                if _may_checkpoint_unseen(owner, model):
+                    self._manage(owner, has_trained=True)
                 elif owner not in self._refused and id(owner) not in self._missed:
                     name = self._missed[id(owner)] = type(owner).__name__
-                    _say(f"{name} has made no call of checkpoint, so it is not managed. {_REMEDY}")
-        if len(self._optimizers) <= 1 and not (self._taken or self._missed or self._refused):
-            _say(f"the script has made no call of checkpoint, so nothing is managed. {_REMEDY}")
+                    self._say(f"{name} {_NO_CALL}, so it is not managed. {_REMEDY}")
+
+    def _say_if_idle(self) -> None:
+        if not (self._taken or self._missed or self._refused or self._takeover.models):
+            self._say(f"the script {_NO_CALL}, so nothing is managed. {_REMEDY}")
+
+    def _say(self, message: str) -> None:
+        # Remembered for the summary, by which time the process group is gone.
+        if ranks.is_initialized():
+            self._is_first_rank = torch.distributed.get_rank() == 0
+        if self._is_first_rank and os.environ.get("RANK", "0") == "0":
+            print(f"recoup: {message}", file=sys.stderr, flush=True)
 
 
-def _has_checkpointing_on(module: nn.Module) -> bool:
-    flags = (value for name, value in vars(module).items() if name.endswith("_checkpointing"))
-    return any(flag is True for flag in flags) or is_checkpoint_wrapper(module)
+def _count(count: int, one: str, many: str) -> str:
+    return f"{count} {one if count == 1 else many}"
+
+
+def _may_checkpoint_unseen(model: nn.Module, outermost: nn.Module) -> bool:
+    """torch.compile traces a checkpoint, which then is never called, so only flags can tell."""
+    modules = list(model.modules())
+    flags = [
+        value
+        for module in modules
+        for name, value in vars(module).items()
+        if "checkpoint" in name and isinstance(value, bool)
+    ]
+    if any(flags) or any(map(is_checkpoint_wrapper, modules)):
+        return True
+    return not flags and any(map(_is_compiled, outermost.modules()))
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    calls = (vars(module).get(name) for name in ("forward", private.COMPILED_CALL))
+    return any(map(private.is_compiled_function, calls))
+
+
+def _has_trained(parameter: nn.Parameter) -> bool:
+    """An optimizer that steps in backward leaves no gradient behind, only its hook."""
+    return parameter.is_leaf and (
+        parameter.grad is not None or private.has_gradient_hook(parameter)
+    )
 
 
 def _owners_of_unmanaged_blocks(model: nn.Module) -> list[nn.Module]:
@@ -203,7 +286,7 @@ def _owners_of_unmanaged_blocks(model: nn.Module) -> list[nn.Module]:
 
     def trains(block: nn.Module) -> bool:
         is_adapted = block.training and any("forward" in vars(part) for part in block.modules())
-        return is_adapted or any(p.is_leaf and p.grad is not None for p in block.parameters())
+        return is_adapted or any(map(_has_trained, block.parameters()))
 
     owners: dict[int, nn.Module] = {}
     for block in blocks_by_structure(model):
@@ -214,8 +297,3 @@ def _owners_of_unmanaged_blocks(model: nn.Module) -> list[nn.Module]:
     called = [owner for owner in owners.values() if type(owner).forward is not nn.Module.forward]
     inner = {id(part) for owner in called for part in owner.modules() if part is not owner}
     return [owner for owner in called if id(owner) not in inner]
-
-
-def _say(message: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(f"recoup: {message}", file=sys.stderr, flush=True)

@@ -1,8 +1,8 @@
 """Run an unmodified training script under recoup.
 
-Whatever the script checkpoints joins one plan under the budget, so keep its own flag for that. On
-several devices: 'torchrun --nproc-per-node 8 -m recoup run ...' or
-'accelerate launch -m recoup run ...'.
+Whatever the script checkpoints joins one plan under the budget, so keep its own flag for that. The
+Python processes that it starts are managed too, so SCRIPT may also be a command, as in
+'recoup run torchrun --nproc-per-node 8 train.py' or 'recoup run simpletuner train'.
 """
 
 from __future__ import annotations
@@ -10,62 +10,105 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
-import runpy
+import re
+import shutil
+import signal
 import sys
+from typing import NoReturn
 
 from .. import flags
-from .._devices import expandable_segments
 from ..errors import ArgumentError
-from ._adoption import Adoption
+from ..settings import Settings
+from ._startup import environment_for
+
+#: One word of Python's own options: those without a value, then perhaps one that takes a value.
+_PYTHON_OPTIONS = re.compile(r"-(?P<switches>[^cmWX-]*)(?:(?P<option>[cmWX])(?P<value>.*))?", re.S)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="as_module", action="store_true", help="SCRIPT names a module")
     # One list, since argparse would drop a `--` that follows the script.
     parser.add_argument(
-        "script", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="a script and its arguments"
+        "script",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT ...",
+        help="a script or a command, and its arguments",
     )
     flags.add_arguments(parser, prefixes=("", "recoup-"))
 
 
-def execute(args: argparse.Namespace) -> int:
+def execute(args: argparse.Namespace) -> NoReturn:
+    """Replaces this process, so that signals, exit status and `__main__` are the script's own."""
     argv = args.script[1:] if args.script[:1] == ["--"] else args.script
-    if (rank := getattr(args, "local_rank", None)) is not None and argv:
+    if not argv:
+        raise ArgumentError("name a script, as in: recoup run --budget 22GiB train.py ARGS")
+    if (rank := getattr(args, "local_rank", None)) is not None:
         argv = [argv[0], f"--local_rank={rank}", *argv[1:]]
-    launcher = _Launcher(argv, as_module=args.as_module)
-    adoption = Adoption(flags.arguments_from(args))
-    expandable_segments.prefer_in_environment()
-    adoption.begin()
+    command = _command_for(argv, as_module=args.as_module)
+    # Refuses bad settings before the script spends minutes loading its model.
+    arguments = flags.arguments_from(args)
+    settings = Settings.parse(**{name: arguments[name] for name in arguments if name != "blocks"})
+    environment = environment_for(arguments | {"offload_dir": settings.offload_dir})
+    # Python ignores these, and a shell script would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
     try:
-        launcher.run()
-    finally:
-        adoption.end()
-    return 0
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        raise ArgumentError(f"cannot start {command[0]!r}: {error.strerror}.") from None
 
 
-class _Launcher:
-    """Runs a script or a module as `python` would."""
+def _command_for(argv: list[str], *, as_module: bool) -> list[str]:
+    target = argv[0]
+    if as_module:
+        if not _is_module(target):
+            raise ArgumentError(f"there is no module {target!r}.")
+        return [*_python(), "-m", *argv]
+    if target == "-" or os.path.exists(target) or _is_inside_archive(target):
+        if _is_other_program(target):
+            return [os.path.abspath(target), *argv[1:]]
+        return [*_python(), *(["--"] if target.startswith("-") else []), *argv]
+    if shutil.which(target) is None:
+        raise ArgumentError(f"there is no script {target!r}, and no such command.")
+    return argv
 
-    def __init__(self, argv: list[str], *, as_module: bool) -> None:
-        if not argv:
-            raise ArgumentError("name a script, as in: recoup run --budget 22GiB train.py ARGS")
-        self._argv, self._as_module = argv, as_module
-        target = argv[0]
-        if not getattr(sys.flags, "safe_path", False):
-            sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(target))
-        if as_module:
-            package = target.partition(".")[0]
-            if not package or importlib.util.find_spec(package) is None:
-                raise ArgumentError(f"there is no module {target!r}.")
-        elif not os.path.exists(target):
-            raise ArgumentError(
-                f"there is no script {target!r}. Give the Python file itself; a launcher goes "
-                "first, as in: torchrun -m recoup run train.py"
-            )
 
-    def run(self) -> None:
-        sys.argv = list(self._argv)
-        if self._as_module:
-            runpy.run_module(self._argv[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(self._argv[0]), run_name="__main__")
+def _is_module(name: str) -> bool:
+    """Looks only for the outermost package, since looking further would import it."""
+    package = name.partition(".")[0]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.getcwd()
+    return bool(package) and importlib.util.find_spec(package) is not None
+
+
+def _is_inside_archive(path: str) -> bool:
+    """As in `python app.zip/tools`."""
+    while path != (parent := os.path.dirname(path)):
+        if os.path.isfile(path := parent):
+            return True
+    return False
+
+
+def _is_other_program(path: str) -> bool:
+    """Such as ./gui.sh, or another environment's bin/python."""
+    if path.endswith(".py") or not (os.path.isfile(path) and os.access(path, os.R_OK | os.X_OK)):
+        return False
+    with open(path, "rb") as file:
+        line = file.readline(256)
+    return line.startswith(b"\x7fELF") or (line.startswith(b"#!") and b"python" not in line)
+
+
+def _python() -> list[str]:
+    """This interpreter, with the options that it was started with, such as -u."""
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise ArgumentError("recoup cannot reach a script under Python's -E, -I or -S.")
+    command, words = [sys.executable], iter(sys.orig_argv[1:])
+    for word in words:
+        if (match := _PYTHON_OPTIONS.fullmatch(word)) is None:
+            break
+        command += [f"-{switch}" for switch in match["switches"]]
+        if match["option"] in ("c", "m"):
+            break
+        if match["option"]:
+            command += [f"-{match['option']}", match["value"] or next(words)]
+    return command

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from recoup._devices import folders
 from recoup.cli import main
 from recoup.commands import _demo_training, demo
 from support.gpu import standin
@@ -33,7 +34,7 @@ def test_demo_does_not_offload_to_a_folder_in_memory(monkeypatch, tmp_path):
     disk.mkdir()
     monkeypatch.chdir(disk)
     monkeypatch.setattr(demo.tempfile, "gettempdir", lambda: str(memory))
-    monkeypatch.setattr(demo, "_file_system", lambda path: "ext4" if path == str(disk) else "tmpfs")
+    monkeypatch.setattr(folders, "_file_system", lambda p: "ext4" if p == str(disk) else "tmpfs")
     assert demo._folder_on_a_disk() == str(disk)
 
 

@@ -1,19 +1,23 @@
-"""A small model with frozen weights and adapters, and the two places where it can be streamed."""
+"""A small model with frozen weights and adapters, and the places where it can be streamed."""
 
 import contextlib
 import functools
+import tempfile
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import recoup
+from recoup._weights.homes import home_of
 
-from .emulated_gpu import emulated_gpu
+from . import devices
 from .training import train
 
 DIM, TOKENS, DEPTH = 128, 16, 6
 BLOCK_BYTES = 2 * 4 * DIM * DIM * 4
+#: By the kind of home that the weights get.
+GPU_PLACES = ("pinned", "pageable", "disk")
 
 
 class Block(nn.Module):
@@ -32,7 +36,7 @@ class Net(nn.Module):
     def __init__(self, block=Block, depth=DEPTH, seed=0):
         super().__init__()
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             self.blocks = nn.ModuleList(block() for _ in range(depth))
 
     def forward(self, x):
@@ -41,9 +45,14 @@ class Net(nn.Module):
         return x
 
 
+def unmanaged(make=Net, *args, **kwargs):
+    """A model on the current device, without recoup."""
+    return make(*args, **kwargs).to(devices.current())
+
+
 def inputs(seed=0, tokens=TOKENS):
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(tokens, DIM, generator=generator, requires_grad=True)
+    return torch.randn(tokens, DIM, generator=generator).to(devices.current()).requires_grad_()
 
 
 def loss_of(model, seed=0, tokens=TOKENS):
@@ -55,21 +64,14 @@ def record_of(model, steps=3, tokens=TOKENS, peaks=None):
 
 
 class Place:
-    """The CPU, or the emulated GPU with models that are built on its host."""
+    """A device, and settings that give streamed weights one kind of home."""
 
-    def __init__(self, gpu):
-        self.gpu = gpu
+    def __init__(self, device, settings):
+        self.device, self.settings = device, {"device": str(device)} | settings
         self._handles = []
 
-    def on_host(self):
-        return self.gpu.on_host() if self.gpu else contextlib.nullcontext()
-
-    def build(self, make=Net, *args, **kwargs):
-        with self.on_host():
-            return make(*args, **kwargs)
-
     def apply(self, model, weights="stream", **settings):
-        self._handles.append(recoup.apply(model, weights=weights, device="cpu", **settings))
+        self._handles.append(recoup.apply(model, weights=weights, **self.settings | settings))
         return self._handles[-1]
 
     def close(self):
@@ -78,13 +80,23 @@ class Place:
 
 
 @contextlib.contextmanager
-def place_named(name, **options):
-    with emulated_gpu(**options) if name == "gpu" else contextlib.nullcontext() as gpu:
-        place = Place(gpu)
+def place_named(name):
+    device = "cpu" if name == "cpu" else "cuda"
+    with tempfile.TemporaryDirectory() as folder, devices.using(device):
+        settings = {
+            "pageable": {"offload": False},
+            "disk": {"host_budget": 0, "offload_dir": folder},
+        }
+        place = Place(devices.current(), settings.get(name, {}))
         try:
             yield place
         finally:
             place.close()
+
+
+def is_resident(tensor):
+    """Whether it has memory of its own on the current device."""
+    return tensor.device == devices.current() and home_of(tensor.untyped_storage()) is None
 
 
 def homes_of(model):

@@ -1,4 +1,4 @@
-"""Puts a model's streamed weights in place: around its moves, loads, saves and steps."""
+"""Puts a model's streamed weights in place: around its moves, loads and steps."""
 
 from __future__ import annotations
 
@@ -30,11 +30,9 @@ class WeightsSite:
             return
         for number, block in enumerate(blocks):
             move = functools.partial(self._moves.around_block, number)
-            save = functools.partial(self._save, number)
             load = functools.partial(self._load, number)
             self._patches.append(patch_method(block.module, moving.APPLY, move))
             self._patches.append(patch_method(block.module, moving.LOAD, load))
-            self._patches.append(patch_method(block.module, "state_dict", save))
         self._patches.append(patch_method(model, moving.APPLY, self._moves.around_model))
 
     def begin(self, device: Device | None, earlier: WeightsSite | None) -> None:
@@ -52,13 +50,10 @@ class WeightsSite:
     def remove(self) -> None:
         for patch in reversed(self._patches):
             patch.undo()
+        self.weights.close()
 
     def bring_back(self) -> None:
         self._moves.undo()
-
-    def _save(self, number: int, state_dict: Callable[..., Any], arguments: Arguments) -> Any:
-        self.weights.leave_checkpoints(number)
-        return state_dict(*arguments[0], **arguments[1])
 
     def _load(self, number: int, load: Callable[..., Any], arguments: Arguments) -> Any:
         """What `load_state_dict` has written to the last block need not wait in memory."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..errors import RecoupError
 from . import private
 
 _C: Any = torch._C
@@ -17,7 +20,12 @@ _C: Any = torch._C
 APPLY = "_apply"
 #: What `load_state_dict` calls on each module, before its children.
 LOAD = "_load_from_state_dict"
-DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+#: What DistributedDataParallel copies rank 0's parameters with.
+BROADCAST = "_broadcast_coalesced"
+
+#: A `c10::DataPtr` begins with the address, the owner of the memory, and the owner's deleter.
+_DataPtr = ctypes.c_size_t * 3
+_SEARCHED_WORDS = 8
 
 
 @contextlib.contextmanager
@@ -43,17 +51,55 @@ def is_wrapper(tensor: Tensor) -> bool:
         return True
 
 
-def relabel(wrapper: Tensor, device: torch.device) -> None:
-    """Has a wrapper report the device that its inner tensors are on now."""
-    if wrapper.device != device:
-        wrapper.data = Tensor._make_wrapper_subclass(
-            type(wrapper),
-            wrapper.shape,
-            strides=wrapper.stride(),
-            storage_offset=wrapper.storage_offset(),
-            dtype=wrapper.dtype,
-            device=device,
+@functools.cache
+def _data_ptr_offset() -> int:
+    probe = torch.UntypedStorage(1, device="cpu")
+    words = list((ctypes.c_size_t * _SEARCHED_WORDS).from_address(probe._cdata))
+    # The CPU's allocator makes the memory its own owner, so the address is there twice.
+    offsets = [i for i, word in enumerate(words) if word == private.storage_pointer(probe)]
+    if len(offsets) != 2 or offsets[1] - offsets[0] > 2:
+        raise RecoupError(
+            f"weights cannot be streamed with PyTorch {torch.__version__}, whose storages are laid "
+            "out in an unknown way. Pass weights='keep'."
         )
+    return offsets[0] * ctypes.sizeof(ctypes.c_size_t)
+
+
+def _data_ptr(storage: torch.UntypedStorage) -> Any:
+    return _DataPtr.from_address(storage._cdata + _data_ptr_offset())
+
+
+def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
+    """Each storage keeps its size and its device, and all tensors that view it follow."""
+    for storage in (a, b):
+        private.storage_pointer(storage)  # Ends any sharing by copy-on-write.
+    first, second = _data_ptr(a), _data_ptr(b)
+    first[:], second[:] = second[:], first[:]
+
+
+def point(storage: torch.UntypedStorage, address: int) -> None:
+    """For a storage whose owner does not free memory by its address."""
+    _data_ptr(storage)[0] = address
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """The tensors of a transform such as `vmap` have none."""
+    return bool(_C._has_storage(tensor)) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def viewer_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors view it, in Python or in C++."""
+    return private.storage_use_count(storage._cdata) - 1
+
+
+def reduced_from_host(copy: Tensor, tensor: Tensor) -> tuple[Any, ...]:
+    """Pickles `tensor` as its copy on the host, which is loaded to the device again."""
+    arguments = (copy, tensor.dtype, str(tensor.device), tensor.requires_grad)
+    return torch._utils._rebuild_device_tensor_from_cpu_tensor, arguments
 
 
 def apply_to(module: nn.Module, convert: Any) -> None:

@@ -40,7 +40,6 @@ class StreamedWeights(Protocol):
     def tensors(self) -> list[Tensor]: ...
     def bring(self) -> None: ...
     def note_write(self, tensor: Tensor, /) -> None: ...
-    def note_saved(self, tensor: Tensor, /) -> None: ...
 
 
 class Owner(Protocol):
@@ -179,8 +178,6 @@ class Call(_engine.Call):
     def pack_other(self, tensor: Tensor) -> object:
         inner = private.inner_tensors(tensor) if private.has_own_dispatch(type(tensor)) else None
         if inner is None or private.is_stand_in(type(tensor)):
-            if self.streamed is not None:
-                self.streamed.note_saved(tensor)
             return subclasses.Held(tensor, self.owner.title)
         if isinstance(tensor, nn.Parameter):
             self.skip_leaves(len(subclasses.plain_leaves(tensor)))

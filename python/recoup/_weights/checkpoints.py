@@ -28,8 +28,7 @@ class Checkpoints:
 
     def find(self, address: int, count: int) -> tuple[_engine.WeightFile, int] | None:
         """The file and the offset in it that these bytes are still equal to."""
-        place = bisect.bisect_right(self._mappings, address, key=lambda mapping: mapping.start)
-        if not place or address + count > (mapping := self._mappings[place - 1]).end:
+        if (mapping := self._mapping_of(address, count)) is None:
             return None
         pages = _engine.count_pages(address, count, False)
         if pages is None or pages[1]:
@@ -40,10 +39,18 @@ class Checkpoints:
         file = self._files[key]
         return None if file is None else (file, mapping.offset + address - mapping.start)
 
+    def maps(self, address: int, count: int) -> bool:
+        return self._mapping_of(address, count) is not None
+
     def unread_bytes(self, address: int, count: int) -> int:
         """What using these bytes will add to resident memory."""
         pages = self.find(address, count) and _engine.count_pages(address, count, False)
         return max(count - pages[0], 0) if pages else 0
+
+    def _mapping_of(self, address: int, count: int) -> _Mapping | None:
+        place = bisect.bisect_right(self._mappings, address, key=lambda mapping: mapping.start)
+        mapping = self._mappings[place - 1] if place else None
+        return mapping if mapping and address + count <= mapping.end else None
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:

@@ -1,20 +1,24 @@
-"""Chooses where on the host a weight lies, within the host's and the disk's budgets."""
+"""Chooses where on the host a weight lies, within the host's and the disk's budgets.
+
+A streamed weight keeps its storage, and with it its device and all its views. Only the storage's
+memory changes: the storage owns a home, and points to that or to a copy on the device.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import enum
 import os
-import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .. import _engine
 from .._devices.device import Device, Tier
-from .._pytorch import storages
+from .._devices.folders import folder_on_disk
+from .._pytorch import moving, private, storages
 from .._ranks import ranks
 from ..errors import RecoupError
 from ..settings import Settings
@@ -31,12 +35,13 @@ _MOST_SPARE_PINNED_BYTES = 256 << 20
 class Kind(enum.Enum):
     PINNED = enum.auto()
     PAGEABLE = enum.auto()
+    #: Only on the CPU. A model on a GPU is free of its file, which the program may overwrite.
     CHECKPOINT = enum.auto()
     DISK = enum.auto()
 
 
 class Home:
-    """Lives as long as any tensor that shows it."""
+    """Lives as long as its storage, which it must not refer to."""
 
     def __init__(self, native: _engine.Home, kind: Kind, count: int, tier: Tier | None) -> None:
         self.native = native
@@ -44,39 +49,72 @@ class Home:
         self.bytes = count
         #: Whose capacity it takes up.
         self.tier = tier
+        self.address: int = native.address()
+        #: What must not be freed before the home is.
+        self.memory: object = None
+        #: Whether the device's kernels can use `address`. A GPU reaches only pinned memory.
+        self.is_reachable = True
+        #: Of the weight's copies on the device: in a slot, and for a use outside its block.
+        self.slot_address = self.copy_address = 0
+        self.copy: Callable[[], object] = lambda: None
+        #: Writes that have come through such a copy, and whom to tell of them.
+        self.writes = 0
+        self.on_write: Callable[[], Callable[[], None] | None] = lambda: None
         _living.add(self)
 
     @property
     def is_in_file(self) -> bool:
         return self.kind in (Kind.CHECKPOINT, Kind.DISK)
 
+    @property
+    def shown_address(self) -> int:
+        return self.slot_address or self.copy_address or self.address
+
     def release_pages(self) -> int:
         """Leaves to the file what was only read. Returns the bytes that were written to."""
-        pages = self.is_in_file and _engine.count_pages(self.native.address(), self.bytes, True)
+        pages = self.is_in_file and _engine.count_pages(self.address, self.bytes, True)
         return pages[1] if pages else 0
 
-    def show_as(self, like: Tensor) -> Tensor:
-        memory = (ctypes.c_char * self.bytes).from_address(self.native.address())
+    def on_host(self) -> Tensor:
+        """Its bytes, as a CPU tensor that keeps the home alive."""
+        memory = (ctypes.c_char * self.bytes).from_address(self.address)
         vars(memory)["home"] = self
-        data = torch.frombuffer(memory, dtype=torch.uint8)
-        _by_storage[data.untyped_storage()] = self
-        return storages.reinterpret(data, like.dtype, like.shape, like.stride(), 0)
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def take_in(self, storage: UntypedStorage) -> None:
+        """Frees the storage's own memory, whose contents the home has already."""
+        self.is_reachable = self.kind is Kind.PINNED or storage.device.type == "cpu"
+        other = self.on_host().untyped_storage()
+        _by_storage[moving.storage_id(storage)] = self
+        moving.swap_memory(storage, other)
+        if self.kind is Kind.CHECKPOINT:  # A numpy array may view the old mapping, which is free.
+            self.memory = other
+
+    def give_up(self, storage: UntypedStorage) -> None:
+        """Gives the storage memory of its own again, with what it shows now."""
+        is_shown = self.is_reachable or self.slot_address
+        source = storages.bytes_of(storage) if is_shown else self.on_host()
+        copy = source.to(storage.device, copy=True)
+        moving.swap_memory(storage, copy.untyped_storage())
+        self.release_pages()
 
 
 _living: weakref.WeakSet[Home] = weakref.WeakSet()
-_by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Home] = weakref.WeakKeyDictionary()
+_by_storage: weakref.WeakValueDictionary[int, Home] = weakref.WeakValueDictionary()
 
 
-def home_of(data: Tensor) -> Home | None:
-    """The home that `data` shows all of."""
-    home = _by_storage.get(data.untyped_storage())
-    is_whole = home is not None and not data.storage_offset() and span_bytes(data) == home.bytes
-    return home if is_whole else None
+def home_of(storage: UntypedStorage) -> Home | None:
+    """None too once the storage has been given other memory, as by `share_memory_`."""
+    home = _by_storage.get(moving.storage_id(storage))
+    is_shown = home is not None and private.storage_pointer(storage) == home.shown_address
+    return home if is_shown else None
 
 
-def is_on_host(tensor: Tensor, device: Device) -> bool:
-    """Whether it has yet to come to a GPU. A simulated host has meta tensors."""
-    return (tensor.is_cpu or not device.has_data) and not device.holds(tensor)
+def is_exported(storage: UntypedStorage) -> bool:
+    """Whether another process, or a numpy array that is still alive, may have its address."""
+    if storage.device.type != "cpu":
+        return False
+    return storage.is_shared() or (not storage.resizable() and moving.viewer_count(storage) > 1)
 
 
 def has_spare_ram(count: int) -> bool:
@@ -100,13 +138,25 @@ class Homes:
         self._settings = settings
         self._folder = settings.offload_dir
         if self._folder is None and device.is_host and settings.weights == "stream":
-            self._folder = tempfile.gettempdir()
+            self._folder = folder_on_disk()
         self._tiers: dict[str | None, Tier] = {}
         self._checkpoints = Checkpoints()
         self._file: _engine.WeightFile | None = None
         self._may_pin = settings.offload
         self._spare: _engine.Home | None = None
         self._has_disk_failed = False
+        #: Whether the weights were in RAM before they moved to the GPU, and so have room there.
+        self._came_from_ram = False
+
+    def note_origin(self, sources: Sequence[UntypedStorage]) -> None:
+        """Of a block that has just been copied to the GPU from these storages on the host."""
+        spans = [(private.storage_pointer(source), source.nbytes()) for source in sources]
+        mapped = [span for span in spans if self._checkpoints.maps(*span)]
+        for span in mapped:
+            _engine.count_pages(*span, True)
+        self._came_from_ram = 2 * sum(n for _, n in mapped) < sum(n for _, n in spans)
+        if not self._came_from_ram and self._folder is None:
+            self._folder = folder_on_disk()
 
     def begin_block(self) -> None:
         """Each block has a file of its own, whose room comes back when the block leaves it."""
@@ -120,64 +170,51 @@ class Homes:
         self._tiers = {folder: tier for folder, tier in self._tiers.items() if _taken_bytes(tier)}
 
     def can_take(self, data: Tensor) -> bool:
-        if self._folder is not None or not self._device.is_host:
+        if self._folder is not None or self._device.has_host_tier:
             return True
-        home = home_of(data)
-        return home.is_in_file if home else self._find_checkpoint(data) is not None
+        return bool(home_of(data.untyped_storage()) or self._find_checkpoint(data))
 
     def unread_bytes(self, data: Tensor) -> int:
         return self._checkpoints.unread_bytes(address(data), span_bytes(data))
 
-    def make(self, data: Tensor) -> tuple[Home, Tensor] | None:
-        """A home and a tensor that shows it, with the contents of `data`; None if there is no room.
-
-        `data` itself is never changed.
-        """
-        device = self._device
-        if not device.has_data:
-            return self._imagine(data)
-        home = home_of(data)
-        if home is not None and (home.is_in_file or not device.is_host):
-            return home, data
-        checkpoint = self._find_checkpoint(data)
-        if not device.is_host and self._take_ram(data, checkpoint is not None):
-            return self._in_memory(data, checkpoint)
-        if checkpoint is not None:
-            return self._in_checkpoint(data, checkpoint)
-        made = self._on_disk(data)
-        if made is None and not device.is_host and is_on_host(data, device):
-            return self._where_it_lies(data, None)
-        return made
+    def make(self, data: Tensor) -> Home | None:
+        """A home with the bytes of `data`, a tensor on the device; None if there is no room."""
+        count = span_bytes(data)
+        if checkpoint := self._find_checkpoint(data):
+            _engine.count_pages(address(data), count, True)
+            return Home(checkpoint[0].map(checkpoint[1], count), Kind.CHECKPOINT, count, None)
+        storage = data.untyped_storage()
+        # Whatever else has this memory would not follow it.
+        if storage.nbytes() != count or is_exported(storage):
+            return None
+        source, may_use_ram = storages.bytes_of(storage), self._device.has_host_tier
+        if may_use_ram and self._take_ram(count):
+            return self._pinned(source) or self._pageable(source, self._charged_tier())
+        home = self._on_disk(source)
+        if home is None and may_use_ram and self._came_from_ram:
+            return self._pageable(source, None)
+        return home
 
     def write_again(self, homes: Sequence[Home]) -> None:
         """What has been written to homes in a file takes memory, until it is in a file too."""
         filed = [home for home in homes if home.is_in_file]
         written_bytes = sum(home.release_pages() for home in filed)
-        if written_bytes > _REWRITE_SHARE * sum(home.bytes for home in filed):
-            self._rewrite(filed, self._folder)
-
-    def leave_checkpoints(self, homes: Sequence[Home]) -> None:
-        """Takes them to the disk tier. They keep their addresses, so all their views follow."""
-        mapped = [home for home in homes if home.kind is Kind.CHECKPOINT]
-        self._rewrite(mapped, self._folder or tempfile.gettempdir())
-
-    def _rewrite(self, homes: Sequence[Home], folder: str | None) -> None:
+        if written_bytes <= _REWRITE_SHARE * sum(home.bytes for home in filed):
+            return
         self.begin_block()
-        for home in homes:
-            tier = self._take_disk(0 if home.kind is Kind.DISK else home.bytes, folder)
+        for home in filed:
+            tier = self._take_disk(0 if home.kind is Kind.DISK else home.bytes)
             if tier is None:
                 return
             try:
-                self._open_file(folder).rewrite(home.native)
+                self._open_file().rewrite(home.native)
             except RecoupError as error:
                 self._give_up_disk(error)
                 return
             home.kind, home.tier = Kind.DISK, tier
 
     def _find_checkpoint(self, data: Tensor) -> tuple[_engine.WeightFile, int] | None:
-        if not self._device.is_host and self._device.holds(data):
-            return None
-        return self._checkpoints.find(address(data), span_bytes(data))
+        return self._checkpoints.find(address(data), span_bytes(data)) if data.is_cpu else None
 
     def _tier(self, folder: str | None) -> Tier:
         if folder not in self._tiers:
@@ -186,118 +223,68 @@ class Homes:
             self._tiers[folder] = self._device.tier(folder, capacity_bytes)
         return self._tiers[folder]
 
-    def _charged_tier(self, data: Tensor, is_in_file: bool) -> Tier | None:
-        """The default budget is a share of free memory, of which a move within it takes none."""
-        is_in_ram = not is_in_file and data.is_cpu and is_on_host(data, self._device)
-        return None if is_in_ram and self._settings.host_budget is None else self._tier(None)
+    def _charged_tier(self) -> Tier | None:
+        """The default budget is a share of free RAM, so weights from RAM are not charged."""
+        is_free = self._came_from_ram and self._settings.host_budget is None
+        return None if is_free else self._tier(None)
 
-    def _take_ram(self, data: Tensor, is_in_file: bool) -> bool:
-        count = span_bytes(data)
+    def _take_ram(self, count: int) -> bool:
         if self._settings.host_budget == 0 or not has_spare_ram(count):
             return False
-        tier = self._charged_tier(data, is_in_file)
-        if tier is None:
-            return True
-        return tier.native.set_aside(_taken_bytes(tier) + count)
+        tier = self._charged_tier()
+        return tier is None or tier.native.set_aside(_taken_bytes(tier) + count)
 
-    def _in_memory(
-        self, data: Tensor, checkpoint: tuple[_engine.WeightFile, int] | None
-    ) -> tuple[Home, Tensor]:
-        count, tier = span_bytes(data), self._charged_tier(data, checkpoint is not None)
-        native = self._pin(count)
-        if native is not None:
-            home = Home(native, Kind.PINNED, count, tier)
-            shown = home.show_as(data)
-        elif checkpoint is None:
-            return self._where_it_lies(self._on_host(data), tier)
-        else:
-            memory = torch.frombuffer(bytearray(count), dtype=torch.uint8)
-            home, shown = self._where_it_lies(view_like(memory, data), tier)
-        _span(shown).copy_(_span(data))
-        if checkpoint is not None:
-            _engine.count_pages(address(data), count, True)
-        return home, shown
-
-    def _pin(self, count: int) -> _engine.Home | None:
+    def _pinned(self, source: Tensor) -> Home | None:
         if not self._may_pin:
             return None
+        count, ordinal = len(source), self._device.ordinal
         try:
             # Should the driver's limit be reached, a data loader can still pin this much.
             spare_bytes = min(4 * count, _MOST_SPARE_PINNED_BYTES)
-            self._spare = self._spare or _engine.pin_home(self._device.ordinal, spare_bytes)
-            return _engine.pin_home(self._device.ordinal, count)
+            self._spare = self._spare or _engine.pin_home(ordinal, spare_bytes)
+            home = Home(_engine.pin_home(ordinal, count), Kind.PINNED, count, self._charged_tier())
         except RecoupError:  # As under WSL. A fetch then goes through a small pinned buffer.
             self._may_pin = False
             return None
+        home.on_host().copy_(source)
+        return home
 
-    def _on_host(self, data: Tensor) -> Tensor:
-        return view_like(self._device.to_host(_span(data)), data)
+    @staticmethod
+    def _pageable(source: Tensor, tier: Tier | None) -> Home:
+        copy, count = source.cpu(), len(source)
+        home = Home(_engine.borrow_home(address(copy), count), Kind.PAGEABLE, count, tier)
+        home.memory = copy
+        return home
 
-    def _where_it_lies(self, data: Tensor, tier: Tier | None) -> tuple[Home, Tensor]:
-        count = span_bytes(data)
-        home = Home(_engine.borrow_home(address(data), count), Kind.PAGEABLE, count, tier)
-        vars(home)["memory"] = data
-        return home, home.show_as(data)
-
-    def _in_checkpoint(
-        self, data: Tensor, checkpoint: tuple[_engine.WeightFile, int]
-    ) -> tuple[Home, Tensor]:
-        count = span_bytes(data)
-        home = Home(checkpoint[0].map(checkpoint[1], count), Kind.CHECKPOINT, count, None)
-        _engine.count_pages(address(data), count, True)
-        return home, home.show_as(data)
-
-    def _take_disk(self, count: int, folder: str | None) -> Tier | None:
-        if folder is None or self._settings.disk_budget == 0 or self._has_disk_failed:
+    def _take_disk(self, count: int) -> Tier | None:
+        if self._folder is None or self._settings.disk_budget == 0 or self._has_disk_failed:
             return None
-        tier = self._tier(folder)
+        tier = self._tier(self._folder)
         if tier.native.set_aside(_taken_bytes(tier) + count):
             return tier
-        self._give_up_disk(f"there is no more room in {folder!r}, within disk_budget")
+        self._give_up_disk(f"there is no more room in {self._folder!r}, within disk_budget")
         return None
 
     def _give_up_disk(self, cause: object) -> None:
         self._has_disk_failed = True
         ranks.warn_once(
             "weights on disk",
-            f"some weights could not be moved to the disk: {cause}. They stay in memory, or "
-            "in the checkpoint that they are mapped from.",
+            f"some weights could not be moved to the disk: {cause}. They stay in memory.",
         )
 
-    def _open_file(self, folder: str | None) -> _engine.WeightFile:
+    def _open_file(self) -> _engine.WeightFile:
         if self._file is None:
-            self._file = _engine.WeightFile(os.fsencode(folder or ""))
+            self._file = _engine.WeightFile(os.fsencode(self._folder or ""))
         return self._file
 
-    def _on_disk(self, data: Tensor) -> tuple[Home, Tensor] | None:
-        count = span_bytes(data)
-        tier = self._take_disk(count, self._folder)
+    def _on_disk(self, source: Tensor) -> Home | None:
+        count = len(source)
+        tier = self._take_disk(count)
         if tier is None:
             return None
-        source = data if self._device.is_host else self._on_host(data)
+        copy = source.cpu()
         try:
-            native = self._open_file(self._folder).write(address(source), count)
+            return Home(self._open_file().write(address(copy), count), Kind.DISK, count, tier)
         except RecoupError as error:
             self._give_up_disk(error)
             return None
-        home = Home(native, Kind.DISK, count, tier)
-        return home, home.show_as(data)
-
-    def _imagine(self, data: Tensor) -> tuple[Home, Tensor] | None:
-        """A simulated device has only sizes, and a driver that takes the time of each copy."""
-        count = span_bytes(data)
-        native = self._pin(count) if self._take_ram(data, False) else None
-        if native is None:
-            return None
-        return Home(native, Kind.PINNED, count, self._tier(None)), self._device.to_host(data)
-
-
-def _span(data: Tensor) -> Tensor:
-    start = int(data.storage_offset()) * data.itemsize
-    return storages.reinterpret(data, torch.uint8, (span_bytes(data),), (1,), start)
-
-
-def view_like(span: Tensor, like: Tensor) -> Tensor:
-    """Views the bytes in `span` as `like` views its own."""
-    offset = int(span.storage_offset()) // like.itemsize
-    return storages.reinterpret(span, like.dtype, like.shape, like.stride(), offset)

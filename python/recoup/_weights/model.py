@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +15,15 @@ from .._devices.registry import device_for
 from .._pytorch import moving, private
 from .._ranks.ranks import warn_once
 from ..settings import Settings
-from . import survey, swappers
+from . import survey, swappers, touch
 from .block import BlockWeights
-from .homes import Homes, home_of, is_on_host
+from .homes import Homes, home_of
 from .survey import Frozen
 from .window import Window, window_on
 
 DEFAULT_SLOTS = 2
+
+_blocks: weakref.WeakValueDictionary[int, BlockWeights] = weakref.WeakValueDictionary()
 
 
 class ModelWeights:
@@ -31,7 +34,12 @@ class ModelWeights:
     ) -> None:
         self.settings = settings
         self.model = model
-        self.blocks = [BlockWeights(module, name or "the model") for name, module in blocks]
+        self.blocks = [
+            _blocks.setdefault(id(module), BlockWeights(module, name or "the model"))
+            for name, module in blocks
+        ]
+        for block in self.blocks:
+            block.models[self] = weakref.WeakMethod(self._note_write)
         self.device: Device | None = None
         self.homes: Homes | None = None
         self.window: Window | None = None
@@ -51,6 +59,18 @@ class ModelWeights:
         #: The names of the parameters that a pass has found trained.
         self._trained: set[str] = set()
         self._watched: tuple[list[Frozen], list[int]] | None = None
+        self._latest_written: BlockWeights | None = None
+        #: Of weights that the latest forward has fetched outside their blocks.
+        self._copies: list[object] = []
+
+    def close(self) -> None:
+        """Leaves to other models the blocks that they share with this one."""
+        for number, block in enumerate(self.blocks):
+            del block.models[self]
+            if block.models:
+                self.blocks[number] = BlockWeights(nn.Module(), "")
+            else:
+                _blocks.pop(id(block.module), None)
 
     def __bool__(self) -> bool:
         """Whether any is streamed, or may be in the next step."""
@@ -71,7 +91,7 @@ class ModelWeights:
 
     def use_device(self, device: Device | None) -> None:
         """None for one that weights cannot be streamed to."""
-        device = device if device is not None and (device.is_host or device.has_host_tier) else None
+        device = device if device is not None and can_stream_to(device) else None
         if device is not self.device:
             self.let_go(into_memory=False)
             self.device = device
@@ -103,7 +123,8 @@ class ModelWeights:
             self._begin_pass()
         self._depth += 1
         try:
-            return call()
+            with touch.keeping_copies(self._copies):
+                return call()
         finally:
             self._depth -= 1
             if is_outermost:
@@ -111,6 +132,8 @@ class ModelWeights:
 
     @private.eager
     def run_block(self, number: int, call: Callable[[], Any]) -> Any:
+        if self.blocks[number].is_in_forward:  # Another model that has this block has called it.
+            return call()
         # Some trainers call the blocks from a function of their own, and never the model.
         is_direct = not self._depth and private.backward_pass() < 0
         if is_direct and (not self._is_in_pass or number <= self._latest_block):
@@ -131,6 +154,7 @@ class ModelWeights:
         if self.window is not None and self.window.is_inherited:
             return
         self._end_pass()
+        self._copies.clear()
         outline = self._survey_training() if self or not self._has_begun else None
         if not self._has_begun and not private.is_transformed():
             self._begin()
@@ -152,12 +176,16 @@ class ModelWeights:
         if not was_in_pass:
             return
         if self._watched is not None:
-            (frozen, addresses), self._watched = self._watched, None
-            if swappers.are_absent(frozen) or swappers.addresses(frozen) != addresses:
+            (frozen, storage_ids), self._watched = self._watched, None
+            if swappers.are_absent(frozen) or swappers.storage_ids(frozen) != storage_ids:
                 self._leave_to(swappers.UNKNOWN)
         if self.window is not None and not self.window.is_inherited:
             with self.window.lock:
                 self.window.native.end_pass()
+            self._guard_views()
+
+    def _guard_views(self) -> None:
+        touch.guard_all_views({key for block in self.blocks for key in block.unguarded_storages()})
 
     @private.untraced
     def _expect(self, number: int) -> None:
@@ -186,19 +214,17 @@ class ModelWeights:
             self._leave_to(swappers.UNKNOWN)
         if device is None or self.swapper:
             return
-        with moving.unseen():
-            is_away = any(is_on_host(t, device) for weight in frozen for t in weight.tensors)
         kind = self.settings.weights
         if kind == "stream" or (kind == "auto" and frozen and not self and self.must_leave()):
             self.stream_all()
         is_doubtful = swappers.may_have_swapper([block.module for block in self.blocks])
-        if not is_away and (is_doubtful or not self) and not self._shows_homes(frozen):
-            self._watched = frozen, swappers.addresses(frozen)
+        if (is_doubtful or not self) and not self._shows_homes(frozen):
+            self._watched = frozen, swappers.storage_ids(frozen)
 
     @staticmethod
     def _shows_homes(frozen: list[Frozen]) -> bool:
         with moving.unseen():
-            return any(home_of(tensor) for weight in frozen for tensor in weight.tensors)
+            return any(home_of(t.untyped_storage()) for weight in frozen for t in weight.tensors)
 
     def _leave_to(self, swapper: str) -> None:
         if self.swapper is None and self.settings.weights == "stream":
@@ -250,12 +276,45 @@ class ModelWeights:
             finally:
                 homes.finish()
                 self._attach(window)
+            self._reserve_slots(window, found)
         self._outline = (
             self._survey_training()
             if self._is_in_pass
             else survey.outline(self.model, self._trained)
         )
         self._is_due = any(block.is_in_use for block in self.blocks)
+
+    def send_home(self, number: int, frozen: list[Frozen]) -> None:
+        """For a block that has just been moved to the device, to make room for the next."""
+        device, homes, block = self.device, self.homes, self.blocks[number]
+        if device is None or homes is None or block.is_in_use:
+            return
+        window, self._is_due = self.window or window_on(device), True
+        with window.lock:
+            try:
+                self._arrange_block(number, frozen, homes, device)
+            finally:
+                homes.finish()
+                self._attach(window)
+
+    def _note_write(self, block: BlockWeights) -> None:
+        """A merge or an EMA goes through the blocks in turn. What it has left in the previous block
+        goes home now, or the whole model would pile up on the device or in RAM."""
+        window, homes = self.window, self.homes
+        if window is None or homes is None or window.is_inherited:
+            return
+        if self._is_in_pass or private.backward_pass() >= 0:
+            return
+        earlier, self._latest_written = self._latest_written, block
+        if earlier is None or earlier is block or earlier.is_in_use:
+            return
+        with window.lock:
+            homes.begin_block()
+            earlier.follow_data(homes)
+            homes.write_again(earlier.homes)
+            homes.finish()
+            self._is_due = True
+            self._guard_views()
 
     def _arrange_block(
         self, number: int, frozen: list[Frozen], homes: Homes, device: Device
@@ -272,14 +331,25 @@ class ModelWeights:
             _release_idle_heap()
 
     def _attach(self, window: Window) -> None:
+        self._guard_views()
         self.window = window if any(block.streamed_bytes for block in self.blocks) else None
         for block in self.blocks:
             block.attach(self.window)
-        groups = tuple(block.group for block in self.blocks if block.group is not None)
-        window.native.order(groups)
-        room_bytes = max((block.room_bytes for block in self.blocks), default=0)
-        with moving.unseen():
-            window.set_need(self, min(self.slots, len(groups)), room_bytes)
+
+    def _reserve_slots(self, window: Window, found: list[list[Frozen]]) -> None:
+        while True:
+            groups = tuple(block.group for block in self.blocks if block.group is not None)
+            window.native.order(groups)
+            room_bytes = max((block.room_bytes for block in self.blocks), default=0)
+            try:
+                with moving.unseen():
+                    return window.set_need(self, min(self.slots, len(groups)), room_bytes)
+            except torch.OutOfMemoryError:  # The room that the plan counted on is in pieces.
+                if all(self.choice) or self.swapper:
+                    raise
+            number = self.choice.index(False)
+            self.choice[number] = True
+            self.send_home(number, found[number])
 
     def tidy(self, numbers: Sequence[int] | None = None) -> None:
         """Takes out of memory what has been read from, or written to, homes in a file."""
@@ -291,18 +361,8 @@ class ModelWeights:
                 homes.write_again(self.blocks[number].homes)
             homes.finish()
 
-    def leave_checkpoints(self, number: int) -> None:
-        """Without recoup a model on a GPU is free of its file, and may be saved over it."""
-        window, homes = self.window, self.homes
-        if window is None or homes is None or window.is_inherited or window.device.is_host:
-            return
-        with window.lock:
-            if not self.blocks[number].is_in_use:
-                homes.leave_checkpoints(self.blocks[number].homes)
-                homes.finish()
-
     def let_go(self, *, into_memory: bool) -> None:
-        """Stops streaming, and leaves the streamed weights on the host."""
+        """Stops streaming, and leaves the streamed weights in their homes."""
         window, self.window = self.window, None
         self._is_due = True
         if window is None or window.is_inherited:
@@ -311,10 +371,14 @@ class ModelWeights:
             window.end_backward()
             window.native.end_pass()
             for block in self.blocks:
-                block.let_go(window.device if into_memory else None)
+                block.let_go(into_memory=into_memory)
             window.set_need(self, 0, 0)
         if self.homes is not None:
             self.homes.finish()
+
+
+def can_stream_to(device: Device) -> bool:
+    return device.has_data and (device.is_host or device.has_host_tier)
 
 
 def _release_idle_heap() -> None:

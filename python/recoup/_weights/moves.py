@@ -1,9 +1,12 @@
-"""`device=`, `model.to(device)` and `remove()`: moving a model whose weights stay at home."""
+"""`device=`, `model.to(device)` and `remove()`: moving a model that may not fit.
+
+Each block really moves to the device, so its library quantises or packs it as ever. Its frozen
+weights then go home, before the next block comes.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +14,11 @@ from torch import Tensor, nn
 
 from .._devices.device import Device
 from .._devices.registry import device_for
-from .._pytorch import moving, private
+from .._pytorch import moving
 from .._pytorch.trees import Arguments
-from . import constructors, survey, swappers
-from .homes import is_on_host
-from .model import ModelWeights
-from .survey import Frozen
+from . import broadcasts, survey, swappers
+from .homes import home_of
+from .model import ModelWeights, can_stream_to
 
 Convert = Callable[[Tensor], Tensor]
 
@@ -29,16 +31,15 @@ class Moves:
         self._weights = weights
         #: The move that is under way, which reaches one block after another.
         self._convert: Convert | None = None
-        self._at_home: list[list[Frozen]] = []
-        self._is_asked = self._is_whole = False
+        self._is_asked = self._is_whole = self._awaits_freezing = False
         if weights.settings.weights == "stream":
-            constructors.add(weights)
+            broadcasts.watch()
 
     def to(self, device: Device) -> None:
         """For `device=`. Nothing is known of the step yet, so no block stays."""
         self._is_asked = True
         try:
-            moving.apply_to(self._weights.model, device.to_device)
+            moving.apply_to(self._weights.model, lambda tensor: tensor.to(device.device))
         finally:
             self._is_asked = False
 
@@ -57,64 +58,55 @@ class Moves:
             return self._move_alone(weights.blocks[number].module, apply, arguments)
         convert: Convert = arguments[0][0] if arguments[0] else arguments[1]["fn"]
         if convert is not self._convert or not number:
-            self._convert, self._at_home = convert, self._begin(convert)
-        frozen, device = self._at_home[number], weights.device
-        if number == len(weights.blocks) - 1:
-            self._convert, self._at_home = None, []
-        if device is None or device.is_host or not weights.choice[number]:
+            self._begin(convert)
+        self._convert = None if number == len(weights.blocks) - 1 else convert
+        device, homes, module = weights.device, weights.homes, weights.blocks[number].module
+        if device is None or homes is None or device.is_host or not weights.choice[number]:
             return apply(*arguments[0], **arguments[1])
-        module = weights.blocks[number].module
-        waiting = {id(p) for p in module.parameters() if survey.awaits_quantising(p)}
-        with _hidden(module, [w.parameter for w in frozen if _only_moves(convert, w.parameter)]):
-            result = apply(*arguments[0], **arguments[1])
-        # What was cast or quantised has been through the device, and makes room for the next.
-        quantised = [w for w in survey.survey(module, [module])[0] if id(w.parameter) in waiting]
-        with moving.unseen():
-            for weight in [w for w in frozen if not w.wrappers] + quantised:
-                _send_back(weight, device)
+        sources = [
+            s for s in survey.storages_of(survey.all_parts(module)) if s.device.type == "cpu"
+        ]
+        result = apply(*arguments[0], **arguments[1])
+        if sources:
+            homes.note_origin(sources)
+            sources.clear()
+        # The next pass looks at the whole model, and brings back what is tied or trained.
+        frozen = survey.survey(module, [module], trained_too=self._awaits_freezing)[0]
+        weights.send_home(number, frozen)
         return result
 
     def _move_alone(self, block: nn.Module, apply: Callable[..., Any], arguments: Arguments) -> Any:
         """Whoever moves one block, as a swapper does, counts on finding it there."""
-        device = self._weights.device
-        if device is None:
-            return apply(*arguments[0], **arguments[1])
-        before = list(map(device.holds, block.parameters()))
+        before = [parameter.device for parameter in block.parameters()]
         result = apply(*arguments[0], **arguments[1])
-        if list(map(device.holds, block.parameters())) != before:
+        has_moved = [parameter.device for parameter in block.parameters()] != before
+        if has_moved and self._weights.device is not None:
             self._weights.note_move()
         return result
 
-    def _begin(self, convert: Convert) -> list[list[Frozen]]:
-        """Follows the model to its device. Returns what each block may leave at home."""
-        weights = self._weights
-        nothing: list[list[Frozen]] = [[] for _ in weights.blocks]
-        device = _target_of(convert, weights.model, weights.device)
+    def _begin(self, convert: Convert) -> None:
+        """Follows the model to its device, and chooses whether its weights go home from there."""
+        weights, model = self._weights, self._weights.model
+        device = _target_of(convert, model, weights.device)
         weights.use_device(device)
         if device is None or device is not weights.device or device.is_host:
-            return nothing
-        if weights.swapper or swappers.known_swapper(weights.model):
-            return nothing
-        found = weights.find()
-        if not any(found) and not _fits(weights.model, device, 1):
-            found = weights.find(trained_too=True)  # The script has yet to freeze it.
-        with moving.unseen():
-            tensors = [tensor for frozen in found for weight in frozen for tensor in weight.tensors]
-            is_away = any(is_on_host(tensor, device) for tensor in tensors)
-        is_wanted = self._is_asked or weights.settings.weights == "stream"
-        is_away |= any(map(survey.awaits_quantising, weights.model.parameters()))
-        if is_away and not weights:
+            return
+        if weights.swapper or swappers.known_swapper(model):
+            weights.choose([False] * len(weights.blocks))
+            return
+        is_frozen = any(weights.find()) or any(map(survey.awaits_quantising, model.parameters()))
+        self._awaits_freezing = not is_frozen and not _fits(model, device, 1)
+        if (is_frozen or self._awaits_freezing) and _away_bytes(model, device) and not weights:
             # One that fits moves as ever. Its budget can still send weights home later.
-            if is_wanted or not _fits(weights.model, device, _FITTING_SHARE):
+            is_wanted = self._is_asked or weights.settings.weights == "stream"
+            if is_wanted or not _fits(model, device, _FITTING_SHARE):
                 weights.stream_all()
                 weights.is_planned = True
-            constructors.add(weights)
-        return found
+            broadcasts.watch()
 
     def undo(self) -> None:
         """Leaves all of the model on one device: where it trains if it fits, else on the host."""
         weights, device = self._weights, self._weights.device
-        constructors.discard(weights)
         if device is None or not weights:
             return
         weights.choose([False] * len(weights.blocks))
@@ -124,13 +116,15 @@ class Moves:
                 return
         weights.let_go(into_memory=device.is_host)
         if not device.is_host:
-            moving.apply_to(weights.model, device.to_host)
+            moving.apply_to(weights.model, Tensor.cpu)
 
 
 def overfills_target(model: nn.Module, convert: Convert) -> bool:
     """Whether this `_apply` would move the model to a GPU on which it does not fit."""
     device = _target_of(convert, model, None)
-    return device is not None and device.has_host_tier and not _fits(model, device, _FITTING_SHARE)
+    if device is None or device.is_host or not can_stream_to(device):
+        return False
+    return not _fits(model, device, _FITTING_SHARE)
 
 
 def _target_of(convert: Convert, model: nn.Module, present: Device | None) -> Device | None:
@@ -140,39 +134,17 @@ def _target_of(convert: Convert, model: nn.Module, present: Device | None) -> De
         return device_for(convert(torch.empty(0, device=origin)).device)
 
 
-def _fits(model: nn.Module, device: Device, share: float) -> bool:
-    """Whether what the model has on the host takes at most that share of the free memory."""
+def _away_bytes(model: nn.Module, device: Device) -> int:
+    """Of the parameters that take none of the device's memory yet."""
     with moving.unseen():
-        parts = {id(t): t for p in model.parameters() for t in survey.parts_of(p)}.values()
-        away = [t for t in parts if not moving.is_wrapper(t) and is_on_host(t, device)]
-        away_bytes = sum(tensor.nbytes for tensor in away)
-    return away_bytes <= share * device.room().free_bytes
+        parts = {id(t): t for t in survey.all_parts(model)}.values()
+        return sum(
+            tensor.nbytes
+            for tensor in parts
+            for storage in survey.storages_of([tensor])
+            if tensor.is_cpu or (tensor.device == device.device and home_of(storage))
+        )
 
 
-def _only_moves(convert: Convert, parameter: nn.Parameter) -> bool:
-    with private.no_torch_function():
-        probe = torch.empty([2] * parameter.ndim, dtype=parameter.dtype, device="cpu")
-    result = convert(probe)
-    return (result.dtype, result.stride()) == (probe.dtype, probe.stride())
-
-
-@contextlib.contextmanager
-def _hidden(block: nn.Module, parameters: list[nn.Parameter]) -> Iterator[None]:
-    """`_apply` skips a parameter that is None."""
-    keys = set(map(id, parameters))
-    tables = [private.own_parameters(module) for module in block.modules()]
-    entries = [(table, name, p) for table in tables for name, p in table.items() if id(p) in keys]
-    try:
-        for table, name, _ in entries:
-            table[name] = None
-        yield
-    finally:
-        for table, name, parameter in entries:
-            table[name] = parameter
-
-
-def _send_back(weight: Frozen, device: Device) -> None:
-    if weight.views:  # They would keep the memory.
-        return
-    for tensor in filter(device.holds, weight.tensors):
-        tensor.data = device.to_host(private.make_alias(Tensor, tensor))
+def _fits(model: nn.Module, device: Device, share: float) -> bool:
+    return _away_bytes(model, device) <= share * device.room().free_bytes

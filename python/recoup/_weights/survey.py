@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -104,15 +104,22 @@ def parts_of_parameter(parameter: Tensor, module: nn.Module) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in parts}.values())
 
 
-def all_parts(block: nn.Module) -> dict[int, Tensor]:
-    """Of its parameters and buffers, frozen or not, by their `id`."""
-    parts: list[Tensor] = []
-    for module in block.modules():
-        for parameter in private.own_parameters(module).values():
-            if parameter is not None and not nn.parameter.is_lazy(parameter):
-                parts += parts_of_parameter(parameter, module)
-        parts += [b for b in private.own_buffers(module).values() if type(b) is Tensor]
-    return {id(part): part for part in parts}
+def all_parts(module: nn.Module) -> list[Tensor]:
+    """Of its parameters, frozen or not."""
+    return [
+        part
+        for layer in module.modules()
+        for parameter in private.own_parameters(layer).values()
+        if parameter is not None and not nn.parameter.is_lazy(parameter)
+        for part in parts_of_parameter(parameter, layer)
+    ]
+
+
+def storages_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    """Of those that are views of one storage, each storage once."""
+    with private.no_torch_function():
+        found = [t.untyped_storage() for t in tensors if _has_plain_storage(t)]
+    return list({id(storage): storage for storage in found}.values())
 
 
 def _attributes(value: Any) -> Iterator[Any]:
@@ -152,11 +159,15 @@ def _take_apart(parameter: nn.Parameter, module: nn.Module) -> Frozen | None:
     return None if is_small else weight
 
 
+def _has_plain_storage(tensor: Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not private.has_own_dispatch(type(tensor))
+    return is_plain and not tensor.is_nested and moving.has_storage(tensor)
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
     return (
-        tensor.layout == torch.strided
-        and not private.has_own_dispatch(type(tensor))
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_inference())
+        _has_plain_storage(tensor)
+        and not (tensor.is_quantized or tensor.is_inference())
         and not (tensor.is_conj() or tensor.is_neg())
     )
 

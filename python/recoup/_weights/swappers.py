@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from .._pytorch import moving, private
-from .survey import Frozen, address, span_bytes
+from .survey import Frozen, span_bytes
 
 _MODULE_MARKS = {
     "_is_fsdp_managed_module": "FSDP",
@@ -57,9 +57,10 @@ def are_absent(frozen: Sequence[Frozen]) -> bool:
         )
 
 
-def addresses(frozen: Sequence[Frozen]) -> list[int]:
+def storage_ids(frozen: Sequence[Frozen]) -> list[int]:
+    """recoup's own moves change none of them."""
     with moving.unseen():
-        return [address(tensor) for weight in frozen for tensor in weight.tensors]
+        return [moving.storage_id(t.untyped_storage()) for weight in frozen for t in weight.tensors]
 
 
 def _offloads(hook: object) -> bool:

@@ -1,190 +1,180 @@
-"""One streamed tensor. It shows its home, or while its block runs a copy of that in a slot."""
+"""One streamed storage. It points to its home, or while its block runs to a copy in a slot."""
 
 from __future__ import annotations
 
+import functools
 import weakref
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._devices.device import Device
 from .._pytorch import checksums, moving, private, storages
-from .homes import Home, Homes, is_on_host, view_like
-from .survey import Frozen, address
-
-#: On the CPU, a weight up to this size is compared before and after every call of its block.
-_ALWAYS_CHECKED_BYTES = 1 << 20
-
-
-class _View(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    offset_bytes: int
+from . import touch
+from .homes import Home, Homes, home_of
+from .survey import span_bytes
 
 
 class Weight:
     """All methods expect `moving.unseen()`."""
 
-    def __init__(self, tensor: Tensor, home: Home, at_home: Tensor, views: list[Tensor]) -> None:
-        """Sends it home. `at_home` shows that, and has the tensor's contents already."""
-        self.tensor = tensor
-        self.home = home
-        self._at_home = at_home
-        self._in_slot: Tensor | None = None
-        self._version = private.version(tensor)
-        self._fingerprint: int | None = None
-        #: On a GPU, in place of the fingerprint, which would wait.
+    def __init__(self, tensor: Tensor, home: Home, relatives: list[Tensor]) -> None:
+        """`relatives` are the parameter, its wrappers and its other views of the same storage."""
+        self.tensor, self.home = tensor, home
+        self.storage = tensor.untyped_storage()
+        self._layout = _layout(tensor)
+        self._family = list({id(t): t for t in (tensor, *relatives)}.values())
+        #: Shares its version with all that the parameter's `.data` has returned.
+        self.data_version = torch.empty(0, device="cpu")
+        self._versions = self._count_writes()
+        self._own_viewers = sum(
+            not moving.is_wrapper(t) and t.untyped_storage() is self.storage for t in self._family
+        )
+        self._guarded_viewers = self._own_viewers
         self._checksum: Tensor | None = None
-        self._views: list[_View] = []
-        #: Its block writes to it, so it is state, which has to stay on the device.
+        #: Whether a write in its block's turn may show only in the bytes, which are then compared.
+        self._is_checked = self._is_new = True
+        #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
-        for view in views:
-            self._views.append(_View(weakref.ref(view), address(view) - address(tensor)))
-        self._point_to(at_home)
+        touch.guard(self._family)
+        _watch_data()
+        _by_tensor[id(tensor)] = self
+
+    @staticmethod
+    def of(tensor: Tensor, relatives: list[Tensor], homes: Homes | None) -> Weight | None:
+        """Sends the tensor home, unless it is there already. None if there is no room."""
+        home = home_of(tensor.untyped_storage())
+        if home is None and homes is not None and (home := homes.make(tensor)) is not None:
+            if tensor.untyped_storage().nbytes() != home.bytes:  # A part of a checkpoint's mapping.
+                tensor.data = _laid_out(home.on_host().untyped_storage(), _layout(tensor), 0)
+            home.take_in(tensor.untyped_storage())
+        is_whole = home is not None and span_bytes(tensor) == home.bytes
+        return Weight(tensor, home, relatives) if home is not None and is_whole else None
+
+    def anew(self, homes: Homes | None) -> Weight | None:
+        """For a tensor that has been given other data."""
+        is_usable = self.tensor.device == self.storage.device and self.tensor.numel() > 0
+        return Weight.of(self.tensor, self._family, homes) if is_usable else None
 
     @property
     def is_at_home(self) -> bool:
-        return _shows(self.tensor, self._at_home)
-
-    @property
-    def is_in_slot(self) -> bool:
-        return self._in_slot is not None
+        return self._has_own_data() and home_of(self.storage) is self.home
 
     def was_written_at_home(self) -> bool:
         """Since this was last asked, as far as PyTorch counts writes."""
-        earlier, self._version = self._version, private.version(self.tensor)
-        return earlier != self._version
+        earlier, self._versions = self._versions, self._count_writes()
+        return earlier != self._versions
 
-    def show(self, span: Tensor, device: Device, *, checks: bool) -> None:
-        """A write through `.data` shows only in the bytes, which `checks` compares."""
-        in_slot = view_like(span, self._at_home)
-        checks |= device.is_host and self.home.bytes <= _ALWAYS_CHECKED_BYTES
-        self._fingerprint = checksums.fingerprint(in_slot) if checks and device.is_host else None
-        self._checksum = _checksum(in_slot) if checks and not device.is_host else None
-        self._in_slot = in_slot
-        self._point_to(in_slot)
+    def has_unguarded_views(self) -> bool:
+        """Whether views may have been made since this was last asked that need a guard."""
+        earlier, self._guarded_viewers = self._guarded_viewers, moving.viewer_count(self.storage)
+        return self._guarded_viewers > earlier and not self.home.is_reachable
+
+    def show(self, address: int, *, in_backward: bool) -> None:
+        home = self.home
+        if not in_backward:
+            # A raw pointer shows in the first call, and a view that the program holds by its count.
+            viewers = moving.viewer_count(self.storage)
+            self._is_checked, self._is_new = self._is_new or viewers > self._own_viewers, False
+            self._guarded_viewers = min(self._guarded_viewers, viewers)
+        self._point(address)
+        if not home.is_reachable:
+            touch.unguard(self._family)
+        self._checksum = self._sum() if self._is_checked else None
 
     def compare(self) -> Tensor | None:
-        """Whether its bytes in a GPU's slot have changed, as a flag there. None if unchecked."""
-        if self._checksum is None or self._in_slot is None:
+        """Whether it has changed in its turn, as a flag on the device. None if that is known."""
+        if not self.home.slot_address or home_of(self.storage) is not self.home:
             return None
-        return (_checksum(self._in_slot) != self._checksum).any()
-
-    def hide(self) -> weakref.ref[torch.UntypedStorage] | None:
-        """Shows its home again, unless it has changed. Returns the memory that it had."""
-        in_slot = self._in_slot
-        if in_slot is None:
-            return None
-        tensor = self.tensor
-        storage = in_slot.untyped_storage()
-        if self._has_changed(in_slot):
-            self.is_written = True
-            if tensor.untyped_storage() is storage:
-                self._point_to(storages.view_like(tensor, storages.copy_storage(tensor)))
-        else:
-            self._point_to(self._at_home)
-        self._in_slot = self._checksum = None
-        return weakref.ref(storage)
-
-    def follow(self, view: Tensor) -> None:
-        """From now on `view`, which was made of the slot's memory, moves along."""
-        offset_bytes = int(view.storage_offset()) * view.itemsize
-        self._views.append(_View(weakref.ref(view), offset_bytes))
-        self._point_views_to(self.tensor)
-
-    def leave_home(self, data: Tensor) -> None:
-        """`data` is a copy of the home, which takes its place."""
-        self._point_to(data)
-
-    def copy_on(self, device: Device) -> Tensor:
-        if not device.has_data:
-            return device.to_device(self._at_home)
-        span = storages.storage_bytes(self._at_home)
-        copy = view_like(span.clone() if device.is_host else device.to_device(span), self._at_home)
-        self.home.release_pages()
-        return copy
-
-    def _has_changed(self, in_slot: Tensor) -> bool:
-        tensor = self.tensor
-        if _shows(tensor, self._at_home):  # Ctrl-C came before it was shown.
-            return False
-        if self.is_written or private.version(tensor) != self._version:
-            return True
-        if _shows(tensor, in_slot):
-            before = self._fingerprint
-            return before is not None and checksums.fingerprint(in_slot) != before
+        self.is_written |= self.was_written_at_home()
+        if self._has_own_data():
+            return None if self._checksum is None else (self._sum() != self._checksum).any()
         # Layerwise casting turns a weight into the compute dtype and back, with the same result.
-        is_alike = _layout(tensor) == _layout(in_slot)
-        if not is_alike or tensor.untyped_storage().nbytes() != self.home.bytes:
-            return True
-        before = self._fingerprint or checksums.fingerprint(in_slot)
-        return checksums.fingerprint(tensor) != before
+        tensor, other = self.tensor, self.tensor.untyped_storage()
+        if _layout(tensor) != self._layout or other.nbytes() != self.home.bytes:
+            self.is_written = True
+            return None
+        return (_words(other) != _words(self.storage)).any()
 
-    def _point_to(self, data: Tensor) -> None:
-        self.tensor.data = data
-        self._point_views_to(data)
+    def hide(self) -> None:
+        """After `compare`. Points home again, unless it has changed."""
+        home = self.home
+        if home.slot_address and home_of(self.storage) is home:
+            if self.is_written and self.tensor.untyped_storage() is self.storage:
+                home.give_up(self.storage)
+            elif not self.is_written and not self._has_own_data():
+                self.tensor.data = _laid_out(self.storage, self._layout, self._layout[3])
+        self._point(0)
+        self._checksum = None
+        if not home.is_reachable:
+            touch.guard(self._family)
 
-    def _point_views_to(self, data: Tensor) -> None:
-        self._views = [view for view in self._views if view.tensor() is not None]
-        for reference, offset_bytes in self._views:
-            if (view := reference()) is not None:
-                offset = (
-                    int(data.storage_offset()) * data.itemsize + offset_bytes
-                ) // view.itemsize
-                view.data = storages.reinterpret(
-                    data, view.dtype, view.shape, view.stride(), offset
-                )
+    def _point(self, slot_address: int) -> None:
+        home = self.home
+        if home_of(self.storage) is home:
+            moving.point(self.storage, slot_address or home.copy_address or home.address)
+        home.slot_address = slot_address
+
+    def _has_own_data(self) -> bool:
+        tensor = self.tensor
+        return tensor.untyped_storage() is self.storage and _layout(tensor) == self._layout
+
+    def _count_writes(self) -> int:
+        return self.home.writes + sum(map(private.version, (self.data_version, *self._family)))
+
+    def _sum(self) -> Tensor:
+        return checksums.checksum(self.storage, 0, self.home.bytes)
 
 
 def note_writes(weights: list[Weight]) -> None:
-    """Before they are hidden. Waits for the GPU once, and only if any is being checked."""
+    """Before they are hidden. Waits for the GPU once, and only if any is being compared."""
     flags = {weight: flag for weight in weights if (flag := weight.compare()) is not None}
     if flags:
         for weight, differs in zip(flags, torch.stack(list(flags.values())).tolist(), strict=True):
             weight.is_written |= differs
 
 
-def _checksum(data: Tensor) -> Tensor:
-    storage = data.untyped_storage()
-    return checksums.checksum(storage, 0, storage.nbytes())
+def _words(storage: torch.UntypedStorage) -> Tensor:
+    data = storages.bytes_of(storage)
+    return data if len(data) % torch.int64.itemsize else data.view(torch.int64)
 
 
-def _layout(tensor: Tensor) -> tuple[object, ...]:
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
 
 
-def _shows(tensor: Tensor, data: Tensor) -> bool:
-    return tensor.untyped_storage() is data.untyped_storage() and _layout(tensor) == _layout(data)
+def _laid_out(storage: torch.UntypedStorage, layout: tuple[Any, ...], offset: int) -> Tensor:
+    dtype, size, stride, *_ = layout
+    return storages.reinterpret(storages.bytes_of(storage), dtype, size, stride, offset)
 
 
-def send_home(
-    parameter: Frozen, earlier: dict[int, Weight], weights: dict[int, Weight], homes: Homes
-) -> bool:
-    """All of its tensors, or none. Adds them to `weights`."""
-    new = [t for t in parameter.tensors if id(t) not in earlier and id(t) not in weights]
-    made = []
-    for tensor in new:
-        if (home := homes.make(private.make_alias(Tensor, tensor))) is None:
-            return False
-        made.append(home)
-    for tensor, (home_made, at_home) in zip(new, made, strict=True):
-        views = [view for view, base in parameter.views if base is tensor]
-        weights[id(tensor)] = Weight(tensor, home_made, at_home, views)
-    weights.update({id(t): earlier[id(t)] for t in parameter.tensors if id(t) in earlier})
-    return True
+_by_tensor: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 
 
-def bring_to(parts: list[Tensor], device: Device) -> None:
-    """An adapter, for one, is made on the device of its layer's weight, which shows the host."""
-    moved: dict[object, tuple[Tensor, Tensor]] = {}
-    for part in () if device.is_host else parts:
-        if moving.is_wrapper(part):
-            moving.relabel(part, device.device)
-        elif part.layout == torch.strided and is_on_host(part, device):
-            data = private.make_alias(Tensor, part)
-            key = (id(data.untyped_storage()), data.storage_offset(), data.shape, data.stride())
-            if key not in moved:
-                moved[key] = (data, device.to_device(data))
-            part.data = moved[key][1]
-            if part.requires_grad and part.is_leaf and part.grad is not None:
-                part.grad.data = device.to_device(part.grad.data)
+@functools.cache
+def _watch_data() -> None:
+    """Wraps `Parameter.data`, whose results have versions of their own and so hide their writes."""
+    plain: Any = vars(torch._C.TensorBase)["data"]
+
+    @private.untraced
+    def get_data(parameter: Tensor) -> Tensor:
+        data: Tensor = plain.__get__(parameter)
+        weight = _by_tensor.get(id(parameter))
+        if weight is None:
+            return data
+        with moving.unseen():
+            alias = weight.data_version.detach()
+            alias.data, alias.__class__ = data, type(data)
+        vars(alias).update(vars(data))
+        return alias
+
+    @private.untraced
+    def set_data(parameter: Tensor, data: Tensor) -> None:
+        plain.__set__(parameter, data)
+        if touch.is_guarded(data):
+            touch.guard([parameter])
+        weight = _by_tensor.get(id(parameter))
+        if weight is not None and (listener := weight.home.on_write()) is not None:
+            listener()
+
+    nn.Parameter.data = property(get_data, set_data)  # type: ignore[assignment]

@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from .. import _engine
 from .._devices.device import Device
@@ -22,27 +21,10 @@ class _Slot:
         self.bytes = count
         padding = _PAGE_BYTES if device.is_host else 0
         self._memory = torch.empty(count + padding, dtype=torch.uint8, device=device.device)
-        for watcher in storages.meta_copy_watchers if self._memory.is_meta else ():
-            watcher(self._memory)
         if device.is_host:
             self._memory.zero_()  # Only then is it resident, and counted as held.
-        self._start = -storages.address(self._memory) % _PAGE_BYTES if padding else 0
-        #: PyTorch keeps a storage's Python object for as long as any tensor views the storage.
-        self._lent: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    @property
-    def address(self) -> int:
-        return storages.address(self._memory) + self._start
-
-    @property
-    def is_viewed(self) -> bool:
-        return bool(self._lent)
-
-    def lend(self, offset: int, count: int) -> Tensor:
-        start = self._start + offset
-        storage = self._memory.untyped_storage()[start : start + count]
-        self._lent.add(storage)
-        return storages.bytes_of(storage)
+        start = storages.address(self._memory)
+        self.address = start + (-start % _PAGE_BYTES if padding else 0)
 
 
 class _Slots:
@@ -52,9 +34,8 @@ class _Slots:
         self.bytes = 0
 
     def claim(self, number: int, count: int) -> int:
-        """A slot that anything still views is left to that, and never overwritten."""
         slot = self.slots.get(number)
-        if slot is None or slot.is_viewed or slot.bytes < count:
+        if slot is None or slot.bytes < count:
             self.slots.pop(number, None)
             del slot
             slot = self.slots[number] = _Slot(self._device, max(count, self.bytes))
@@ -109,10 +90,8 @@ class Window:
         for number in range(count):
             slots.claim(number, slots.bytes)
 
-    def lend(self, number: int, parts: Sequence[tuple[int, int]]) -> list[Tensor]:
-        """The bytes at each (offset, count) of a slot that has been taken."""
-        slot = self._slots.slots[number]
-        return [slot.lend(*part) for part in parts]
+    def address_of(self, slot: int) -> int:
+        return self._slots.slots[slot].address
 
     def turn_backward_to(self, leave: Callable[[], None] | None) -> None:
         """One block at a time is in its backward. `leave` is called when the next one's begins."""

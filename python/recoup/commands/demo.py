@@ -12,13 +12,11 @@ import importlib.util
 import os
 import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
 from ..errors import ArgumentError, RecoupError
 from ..settings import parse_folder
 
 _MIN_STEPS = 3
-_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,19 +59,8 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _folder_on_a_disk() -> str:
-    """Many systems keep /tmp in memory, where offloading would free nothing."""
-    candidates = (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~"), os.getcwd())
-    for folder in candidates:
-        if os.access(folder, os.W_OK) and _file_system(folder) not in _MEMORY_FILE_SYSTEMS:
-            return folder
-    raise RecoupError("found no writable folder on a disk. Name one with --offload-dir.")
+    from .._devices.folders import folder_on_disk
 
-
-def _file_system(folder: str) -> str | None:
-    try:
-        lines = Path("/proc/self/mounts").read_text(errors="replace").splitlines()
-    except OSError:
-        return None
-    kinds = {Path(line.split()[1]): line.split()[2] for line in lines}
-    path = Path(folder).resolve()
-    return next((kinds[place] for place in (path, *path.parents) if place in kinds), None)
+    if (folder := folder_on_disk()) is None:
+        raise RecoupError("found no writable folder on a disk. Name one with --offload-dir.")
+    return folder

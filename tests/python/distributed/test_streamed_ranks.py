@@ -9,7 +9,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import recoup
-from support.streaming import BLOCK_BYTES, DEPTH, Net, loss_of, place_named
+from support.streaming import (
+    BLOCK_BYTES,
+    DEPTH,
+    GPU_PLACES,
+    Net,
+    loss_of,
+    place_named,
+    record_of,
+    unmanaged,
+)
 from support.training import differences, train
 
 
@@ -20,21 +29,40 @@ def train_on_own_data(model):
 def under_ddp(where, applied_first):
     """Each rank begins with other weights, and has to end up with rank 0's."""
     seed = dist.get_rank()
-    expected = train_on_own_data(DistributedDataParallel(nn.Sequential(Net(seed=seed))))
-    model = Net(seed=seed)
     with place_named(where) as place:
+        expected = train_on_own_data(DistributedDataParallel(nn.Sequential(unmanaged(seed=seed))))
+        model = Net(seed=seed)
         if applied_first:
             place.apply(model)
         wrapped = DistributedDataParallel(nn.Sequential(model))
         handle = recoup.handle_of(model) or place.apply(model)
-        problems = differences(train_on_own_data(wrapped), expected)
-        return problems, handle.stats().streamed_bytes, len(wrapped.parameters_to_ignore)
+        return differences(train_on_own_data(wrapped), expected), handle.stats().streamed_bytes
 
 
-@pytest.mark.parametrize(("where", "applied_first"), [("cpu", True), ("cpu", False), ("gpu", True)])
-def test_ddp_trains_exactly(ranks, where, applied_first):
-    expected = ([], (2 * DEPTH - 2) * BLOCK_BYTES, 2 * DEPTH * applied_first)
-    assert ranks.run(under_ddp, where, applied_first) == [expected] * 2
+ON_GPU = [pytest.param(where, marks=pytest.mark.gpu) for where in GPU_PLACES]
+
+
+@pytest.mark.parametrize("where", ["cpu", *ON_GPU])
+def test_ddp_trains_exactly(ranks, where):
+    expected = ([], (2 * DEPTH - 2) * BLOCK_BYTES)
+    for applied_first in (True, False) if where == "cpu" else (True,):
+        assert ranks.run(under_ddp, where, applied_first) == [expected] * 2
+
+
+def after_broadcasts(where):
+    """As DeepSpeed begins."""
+    with place_named(where) as place:
+        model = Net(seed=dist.get_rank())
+        place.apply(model)
+        loss_of(model)
+        for parameter in model.parameters():
+            dist.broadcast(parameter.data, 0)
+        return differences(record_of(model), record_of(unmanaged()))
+
+
+@pytest.mark.parametrize("where", ["cpu", *ON_GPU])
+def test_broadcast_reaches_streamed_weights(ranks, where):
+    assert ranks.run(after_broadcasts, where) == [[]] * 2
 
 
 def under_fsdp():

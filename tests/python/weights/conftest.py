@@ -1,15 +1,28 @@
 import pytest
 
-from support.streaming import place_named
+from support.streaming import GPU_PLACES, place_named
 
 
-@pytest.fixture(params=["cpu", "gpu"])
-def place(request):
-    with place_named(request.param) as made:
+def _in(request, name):
+    if name != "cpu":
+        request.getfixturevalue("gpu")
+    with place_named(name) as made:
         yield made
+
+
+_ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in GPU_PLACES]
+
+
+@pytest.fixture(params=["cpu", *_ON_GPU])
+def place(request):
+    yield from _in(request, request.param)
+
+
+@pytest.fixture(params=_ON_GPU)
+def gpu_place(request):
+    yield from _in(request, request.param)
 
 
 @pytest.fixture
-def on_gpu():
-    with place_named("gpu") as made:
-        yield made
+def pinned(request, gpu):
+    yield from _in(request, "pinned")

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 import recoup
-from recoup._pytorch import moving
 from recoup._weights import window
+from support import devices
+from support.gpu import standin
 from support.hazards.weights import Int8Weight
-from support.streaming import DEPTH, DIM, Block, Net, inputs
+from support.streaming import DEPTH, DIM, Block, Net, inputs, unmanaged
 from support.training import differences, train
 
 WIDE = 4 * DIM
@@ -91,7 +92,7 @@ def gguf():
 
 def own_subclass():
     def make(linear):
-        codes = (linear.weight * 1024).to(torch.int8)
+        codes = (linear.weight * 1024).to(devices.current(), torch.int8)
         linear.weight = nn.Parameter(Int8Weight(codes), requires_grad=False)
         return linear
 
@@ -111,13 +112,15 @@ def record_of(model):
 @pytest.mark.parametrize("policy", ["none", "full"])
 @pytest.mark.parametrize("base", BASES, ids=lambda base: base.__name__)
 def test_base_trains_exactly_through_two_slots(base, policy, place, monkeypatch):
+    if standin and place.device.type == "cuda" and base in (nf4, int8):
+        pytest.skip("the stand-in GPU has no values for bitsandbytes' kernels")
     made, make = [], window._Slot
     monkeypatch.setattr(window, "_Slot", lambda *args: made.append(args) or make(*args))
-    expected, model = record_of(base()), place.build(base)
+    expected, model = record_of(unmanaged(base)), base()
     handle = place.apply(model, policy=policy)
     assert differences(record_of(model), expected) == []
     assert handle.stats().streamed_bytes >= (2 * DEPTH - 2) * 2 * DIM * WIDE * BASES[base]
-    assert len(made) == 2  # Nothing has held on to a slot.
+    assert len(made) == 2
     if base not in (fp8, gguf, quanto, own_subclass):  # Those cannot be copied in any case.
         assert differences(record_of(copy.deepcopy(model)), record_of(model)) == []
 
@@ -136,9 +139,27 @@ def test_quantised_products_are_replayed_and_counted_like_plain_ones(base, monke
     assert (found.rerun_calls, found.replay_flops) == (0, expected.replay_flops)
 
 
-def test_wrapper_reports_the_device_that_its_parts_are_on():
-    weight = own_subclass().blocks[0].up.weight
-    for device in (torch.device("cuda", 0), torch.device("cpu")):
-        with moving.unseen():
-            moving.relabel(weight, device)
-        assert (weight.device, type(weight), weight.shape) == (device, Int8Weight, (WIDE, DIM))
+@pytest.mark.parametrize(
+    "base", [fp8, quanto, torchao, gguf, own_subclass], ids=lambda b: b.__name__
+)
+def test_layer_of_a_base_can_be_called_outside_its_block(base, gpu_place):
+    def run(model):
+        record_of(model)
+        return train(model, lambda step: model(model.blocks[1].up(inputs(step))[:, :DIM]).sum())
+
+    model = base()
+    gpu_place.apply(model)
+    assert differences(run(model), run(unmanaged(base))) == []
+
+
+@pytest.mark.standin
+def test_layerwise_casting_waits_once_for_each_block(pinned):
+    def waits_of(model):
+        pinned.apply(model)
+        record_of(model)
+        x = inputs()
+        with torch.no_grad(), standin.counting() as counted:
+            model(x)
+        return counted["syncs_stream"]
+
+    assert waits_of(fp8()) - waits_of(Net()) == DEPTH

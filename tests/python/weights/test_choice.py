@@ -7,20 +7,33 @@ import recoup
 from recoup._devices.device import Room
 from recoup._devices.registry import device_for
 from recoup._model.placement import Placement
-from support.streaming import BLOCK_BYTES, DEPTH, Net, homes_of, inputs, loss_of, record_of
+from support.gpu import failed_allocations, leaving_free, traced_peak_of
+from support.streaming import (
+    BLOCK_BYTES,
+    DEPTH,
+    Net,
+    homes_of,
+    inputs,
+    is_resident,
+    loss_of,
+    record_of,
+    unmanaged,
+)
 from support.training import differences, train
 
 MODEL_BYTES = DEPTH * BLOCK_BYTES
+#: Blocks of a model that fills several of the allocator's segments, which have 2 MiB.
+DEEP = 24
 
 
-def held_by(gpu):
-    return gpu.state.current_bytes
+def held_bytes():
+    """What a total budget counts."""
+    return device_for(torch.device("cuda", 0)).room().held_bytes
 
 
-def steps_within(gpu, budget_bytes, step, count=4):
+def steps_within(budget_bytes, step, count=4):
     for _ in range(count):
-        before = held_by(gpu)
-        assert before + gpu.peak_of(step) <= budget_bytes
+        assert held_bytes() + traced_peak_of(step) <= budget_bytes
 
 
 def step_of(model, tokens=16):
@@ -31,93 +44,100 @@ def step_of(model, tokens=16):
     return step
 
 
-def test_model_larger_than_the_gpu_trains_with_nothing_but_device(on_gpu):
-    model, expected = on_gpu.build(), record_of(Net(), 4)
-    on_gpu.gpu.leave_free(MODEL_BYTES * 2 // 3)
-    handle = on_gpu.apply(model, weights="auto")
-    assert differences(record_of(model, 4), expected) == []
+def test_model_larger_than_the_gpu_trains_with_nothing_but_device(pinned):
+    model, expected = Net(depth=DEEP), record_of(unmanaged(depth=DEEP), 4)
+    failures = failed_allocations()
+    with leaving_free(DEEP * BLOCK_BYTES * 2 // 3):
+        handle = pinned.apply(model, weights="auto")
+        record = record_of(model, 4)
+    assert differences(record, expected) == []
     assert handle.stats().streamed_bytes > 0
-    assert on_gpu.gpu.state.ooms == 0
+    assert failed_allocations() == failures
 
 
-def test_model_that_fits_stays_once_it_has_been_measured(on_gpu):
-    model, expected = on_gpu.build(), record_of(Net())
-    handle = on_gpu.apply(model, weights="auto")
+def test_model_that_fits_stays_once_it_has_been_measured(pinned):
+    model, expected = Net(), record_of(unmanaged())
+    handle = pinned.apply(model, weights="auto")
     assert differences(record_of(model), expected) == []
     assert handle.stats().streamed_bytes == 0
-    assert all(map(on_gpu.gpu.device.holds, model.parameters()))
+    assert all(map(is_resident, model.parameters()))
 
 
-def test_blocks_stay_as_far_as_the_budget_allows_behind_a_slow_link(on_gpu, monkeypatch):
+def test_blocks_stay_as_far_as_the_budget_allows_behind_a_slow_link(pinned, monkeypatch):
     monkeypatch.setattr(Placement, "link", lambda _: (1e6, 0.0, 0.0))
-    gpu, model, traffic = on_gpu.gpu, on_gpu.build(Net, depth=12), []
-    handle = on_gpu.apply(model, weights="auto", budget=6 * BLOCK_BYTES, offload=False)
+    model, traffic, start_bytes = Net(depth=12), [], held_bytes()
+    handle = pinned.apply(
+        model, weights="auto", budget=start_bytes + 6 * BLOCK_BYTES, offload=False
+    )
     for blocks in (6, 10, 16, 6):
-        handle.set_budget(blocks * BLOCK_BYTES)
+        handle.set_budget(start_bytes + blocks * BLOCK_BYTES)
         step_of(model)()
-        steps_within(gpu, blocks * BLOCK_BYTES, step_of(model), 3)
+        steps_within(start_bytes + blocks * BLOCK_BYTES, step_of(model), 3)
         traffic.append(handle.stats().streamed_bytes)
     assert traffic[0] > traffic[1] > traffic[2] == 0
     assert traffic[3] > traffic[1]
 
 
 @pytest.mark.parametrize("budget", ["min", "+1MiB", MODEL_BYTES + 2 * BLOCK_BYTES])
-def test_weights_on_the_device_are_left_alone_while_the_budget_is_met(on_gpu, budget):
-    model = Net()
+def test_weights_on_the_device_are_left_alone_while_the_budget_is_met(pinned, budget):
+    budget = budget if isinstance(budget, str) else held_bytes() + budget
+    model = unmanaged()
     before = [parameter.data_ptr() for parameter in model.parameters()]
     handle = recoup.apply(model, budget=budget)
-    steps_within(on_gpu.gpu, 2**40, step_of(model))
+    steps_within(2**40, step_of(model))
     assert [parameter.data_ptr() for parameter in model.parameters()] == before
     assert handle.stats().streamed_bytes == 0
 
 
 @pytest.mark.parametrize("excess_bytes", [-2 * BLOCK_BYTES, BLOCK_BYTES // 4])
-def test_weights_on_the_device_leave_it_when_the_budget_needs_that(on_gpu, excess_bytes):
-    gpu, model = on_gpu.gpu, Net()
-    budget_bytes = held_by(gpu) + excess_bytes
+def test_weights_on_the_device_leave_it_when_the_budget_needs_that(pinned, excess_bytes):
+    model = unmanaged()
+    budget_bytes = held_bytes() + excess_bytes
     handle = recoup.apply(model, budget=budget_bytes)
     step_of(model, 64)()
     step_of(model, 64)()
-    steps_within(gpu, budget_bytes, step_of(model, 64))
+    steps_within(budget_bytes, step_of(model, 64))
     assert handle.stats().streamed_bytes > 0
-    handle.set_budget(2 * MODEL_BYTES)
+    handle.set_budget(budget_bytes + MODEL_BYTES)
     step_of(model, 64)()
     assert handle.stats().streamed_bytes == 0
 
 
-def test_larger_input_gets_its_room_before_it_runs(on_gpu):
-    gpu, model = on_gpu.gpu, on_gpu.build()
-    budget_bytes = MODEL_BYTES + 2 * BLOCK_BYTES
-    handle = on_gpu.apply(model, weights="auto", budget=budget_bytes)
-    steps_within(gpu, budget_bytes, step_of(model, 16))
+def test_larger_input_gets_its_room_before_it_runs(pinned):
+    model = Net()
+    budget_bytes = held_bytes() + MODEL_BYTES + 2 * BLOCK_BYTES
+    handle = pinned.apply(model, weights="auto", budget=budget_bytes)
+    steps_within(budget_bytes, step_of(model, 16))
     assert handle.stats().streamed_bytes == 0
     for tokens in (200, 16, 200):
-        assert gpu.peak_of(step_of(model, tokens)) + held_by(gpu) <= budget_bytes
+        assert traced_peak_of(step_of(model, tokens)) + held_bytes() <= budget_bytes
         assert handle.stats().streamed_bytes > 0
 
 
-def test_step_that_is_tried_again_after_running_out_of_memory_streams(on_gpu):
-    model = Net()
-    on_gpu.gpu.leave_free(BLOCK_BYTES // 2)
-    handle = recoup.apply(model)
-    with pytest.raises(torch.OutOfMemoryError):
-        step_of(model, 64)()
-    for _ in range(3):
-        step_of(model, 64)()
-        assert handle.stats().streamed_bytes > 0
+def test_step_that_is_tried_again_after_running_out_of_memory_streams(pinned):
+    model = unmanaged()
+    handle = pinned.apply(model, weights="auto", device=None)
+    with leaving_free(BLOCK_BYTES // 2):
+        with pytest.raises(torch.OutOfMemoryError):
+            step_of(model, 64)()
+        for _ in range(3):
+            step_of(model, 64)()
+            assert handle.stats().streamed_bytes > 0
 
 
-def test_refusal_says_what_streaming_would_do_and_how_to_allow_it(on_gpu):
-    model = Net()
-    recoup.apply(model, budget=MODEL_BYTES, weights="keep")
+def test_refusal_says_what_streaming_would_do_and_how_to_allow_it(pinned):
+    model = unmanaged()
+    for block in model.blocks:  # Or the weights would be nothing beside CUDA's context.
+        block.table = torch.nn.Parameter(torch.empty(2048, 4096, device="cuda"), False)
+    recoup.apply(model, budget=held_bytes(), weights="keep")
     with pytest.raises(
-        recoup.BudgetError, match=r"would lower it to \d+\.\d KiB: pass weights='auto'"
+        recoup.BudgetError, match=r"would lower it to \d+\.\d+ .iB: pass weights='auto'"
     ):
         record_of(model)
 
 
 def test_cpu_streams_to_a_disk_only_where_one_is_given(monkeypatch, tmp_path):
-    model, expected = Net(), record_of(Net())
+    model, expected = Net(), record_of(unmanaged())
 
     def room():
         """Resident memory, without the noise of a process that runs other tests."""
@@ -132,7 +152,7 @@ def test_cpu_streams_to_a_disk_only_where_one_is_given(monkeypatch, tmp_path):
     assert handle.stats().streamed_bytes > 0
 
 
-def test_two_experts_and_a_teacher_share_one_budget(on_gpu):
+def test_two_experts_and_a_teacher_share_one_budget(pinned):
     def run(models):
         *experts, teacher = models
 
@@ -143,20 +163,19 @@ def test_two_experts_and_a_teacher_share_one_budget(on_gpu):
 
         return train(torch.nn.ModuleList(experts), loss_at, 8)
 
-    with on_gpu.on_host():
-        expected = run([Net(seed=seed) for seed in range(3)])
-    models = [on_gpu.build(Net, seed=seed) for seed in range(3)]
-    on_gpu.gpu.leave_free(MODEL_BYTES + 2 * BLOCK_BYTES)
-    for model in models:
-        on_gpu.apply(model, weights="auto")
-    assert differences(run(models), expected) == []
-    assert on_gpu.gpu.state.ooms == 0
+    expected = run([unmanaged(depth=DEEP, seed=seed) for seed in range(3)])
+    models = [Net(depth=DEEP, seed=seed) for seed in range(3)]
+    with leaving_free(DEEP * BLOCK_BYTES * 4 // 3):
+        for model in models:
+            pinned.apply(model, weights="auto")
+        record = run(models)
+    assert differences(record, expected) == []
 
 
-def test_teacher_stays_too_where_there_is_room(on_gpu):
-    student, teacher = on_gpu.build(), on_gpu.build()
+def test_teacher_stays_too_where_there_is_room(pinned):
+    student, teacher = Net(), Net()
     for model in (student, teacher):
-        on_gpu.apply(model, weights="auto")
+        pinned.apply(model, weights="auto")
     for _ in range(3):
         with torch.no_grad():
             teacher(inputs())

@@ -9,15 +9,19 @@ import torch
 
 import recoup
 from recoup import _engine
+from recoup._devices import folders
+from support.gpu import standin
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
     Block,
     Net,
     homes_of,
+    inputs,
+    is_resident,
     loss_of,
-    place_named,
     record_of,
+    unmanaged,
 )
 from support.training import differences
 
@@ -43,7 +47,7 @@ def resident_bytes(model):
 @pytest.mark.parametrize("kind", ["safetensors", "torch"])
 def test_checkpoint_is_the_home_and_is_never_written_to(kind, tmp_path):
     path = tmp_path / "checkpoint"
-    model, plain = mapped(path, kind), Net()
+    model, plain = mapped(path, kind), unmanaged()
     contents = path.read_bytes()
     recoup.apply(model, weights="stream", offload_dir=tmp_path)
     assert differences(record_of(model), record_of(plain)) == []
@@ -59,7 +63,7 @@ def test_checkpoint_is_the_home_and_is_never_written_to(kind, tmp_path):
 
 
 def test_weight_that_was_changed_after_loading_is_not_read_from_the_checkpoint(tmp_path):
-    model, plain = mapped(tmp_path / "checkpoint"), Net()
+    model, plain = mapped(tmp_path / "checkpoint"), unmanaged()
     for net in (model, plain):
         net.blocks[1].up.weight.data[100, 5] = 1
     recoup.apply(model, weights="stream")
@@ -68,7 +72,7 @@ def test_weight_that_was_changed_after_loading_is_not_read_from_the_checkpoint(t
 
 
 def test_checkpoint_may_be_replaced_or_deleted(tmp_path):
-    model, plain = mapped(tmp_path / "checkpoint"), Net()
+    model, plain = mapped(tmp_path / "checkpoint"), unmanaged()
     recoup.apply(model, weights="stream")
     record_of(model, 1), record_of(plain, 1)
     (tmp_path / "checkpoint").unlink()
@@ -77,12 +81,10 @@ def test_checkpoint_may_be_replaced_or_deleted(tmp_path):
 
 @pytest.mark.parametrize(("damage", "cause"), [("flip", "checksum differs"), ("cut", "cut short")])
 @pytest.mark.parametrize("before", ["forward", "backward"])
-def test_damaged_checkpoint_is_an_error_before_its_block_runs(
-    place, damage, cause, before, tmp_path
-):
+def test_damaged_checkpoint_is_an_error_before_its_block_runs(damage, cause, before, tmp_path):
     path = tmp_path / "checkpoint"
-    model = place.build(mapped, path)
-    place.apply(model, host_budget=0)
+    model = mapped(path)
+    recoup.apply(model, weights="stream")
     for parameter in model.parameters():  # Those that are not streamed would be damaged too.
         if parameter.nbytes < BLOCK_BYTES // 2:
             parameter.data = parameter.data.clone()
@@ -116,7 +118,7 @@ def files_of_at_most(count):
 
 @pytest.mark.parametrize("when", ["at_first", "after_a_write"])
 def test_full_disk_leaves_every_weight_whole(when, tmp_path):
-    model, plain = Net(), Net()
+    model, plain = Net(), unmanaged()
     recoup.apply(model, weights="stream", policy="full", offload_dir=tmp_path)
     for net in (model, plain) if when == "after_a_write" else ():
         record_of(net, 1)
@@ -133,7 +135,7 @@ def test_disk_budget_bounds_the_homes(tmp_path):
     model = Net()
     recoup.apply(model, weights="stream", offload_dir=tmp_path, disk_budget=3 * BLOCK_BYTES)
     with pytest.warns(recoup.RecoupWarning, match="disk_budget"):
-        assert differences(record_of(model), record_of(Net())) == []
+        assert differences(record_of(model), record_of(unmanaged())) == []
     assert homes_of(model) == ["DISK"] * 6
 
 
@@ -143,7 +145,7 @@ def test_exception_in_mid_step_leaves_every_weight_at_home(place, error, where):
     def fail(*_):
         raise error
 
-    model, plain = place.build(), Net()
+    model, plain = Net(), unmanaged()
     place.apply(model)
     record_of(model, 1), record_of(plain, 1)
     homes = [p.data_ptr() for p in model.parameters()]
@@ -153,6 +155,7 @@ def test_exception_in_mid_step_leaves_every_weight_at_home(place, error, where):
     )
     with register(fail), pytest.raises(error):
         loss_of(model).backward()
+    inputs().sum().backward()  # A GPU's autograd thread drops the failed pass in its own time.
     assert [p.data_ptr() for p in model.parameters()] == homes
     model.zero_grad()
     for net in (model, plain):
@@ -195,40 +198,82 @@ def test_interrupt_at_any_call_leaves_every_weight_whole():
 
 @pytest.mark.parametrize(
     ("settings", "rest"),
-    [({}, "PAGEABLE"), ({"offload_dir": True}, "DISK"), ({"checkpoint": True}, "CHECKPOINT")],
+    [({}, "PAGEABLE"), ({"offload_dir": True}, "DISK"), ({"checkpoint": True}, "DISK")],
 )
-def test_what_the_host_budget_has_no_room_for_lies_elsewhere(on_gpu, settings, rest, tmp_path):
+def test_what_the_host_budget_has_no_room_for_lies_elsewhere(pinned, settings, rest, tmp_path):
     is_mapped = "checkpoint" in settings
-    model = on_gpu.build(mapped, tmp_path / "checkpoint") if is_mapped else on_gpu.build()
+    model = mapped(tmp_path / "checkpoint") if is_mapped else Net()
     folder = tmp_path if "offload_dir" in settings else None
-    on_gpu.apply(model, policy="full", host_budget=4 * BLOCK_BYTES, offload_dir=folder)
-    assert differences(record_of(model), record_of(Net())) == []
+    pinned.apply(model, policy="full", host_budget=4 * BLOCK_BYTES, offload_dir=folder)
+    assert differences(record_of(model), record_of(unmanaged())) == []
     assert homes_of(model) == ["PINNED"] * 8 + [rest] * (2 * DEPTH - 8)
 
 
 @pytest.mark.parametrize(
     ("settings", "kind"),
-    [({}, "PINNED"), ({"offload": False}, "PAGEABLE"), ({"host_budget": 0}, "CHECKPOINT")],
+    [({}, "PINNED"), ({"offload": False}, "PAGEABLE"), ({"host_budget": 0}, "DISK")],
 )
-def test_model_on_a_gpu_can_be_saved_over_its_checkpoint(on_gpu, settings, kind, tmp_path):
+def test_model_on_a_gpu_is_free_of_its_checkpoint_at_once(pinned, settings, kind, tmp_path):
     path = tmp_path / "checkpoint"
-    model, plain = on_gpu.build(mapped, path, "torch"), Net()
-    on_gpu.apply(model, **settings)
-    for net in (model, plain):
-        loss_of(net).backward()
-        net.zero_grad()
+    model, plain = mapped(path, "torch"), unmanaged()
+    pinned.apply(model, **settings)
     assert set(homes_of(model)) == {kind}
-    torch.save(model.state_dict(), path)
-    assert differences(torch.load(path), plain.state_dict()) == []
-    path.write_bytes(b"")
+    for whole in (False, True):
+        with path.open("wb") as file:
+            torch.save(model if whole else model.state_dict(), file)
+        saved = torch.load(path, weights_only=not whole)
+        assert differences(saved.state_dict() if whole else saved, plain.state_dict()) == []
+        assert differences(record_of(model), record_of(plain)) == []
+
+
+def test_folder_in_memory_is_no_home(pinned, monkeypatch, tmp_path):
+    monkeypatch.setattr(folders, "_file_system", lambda _: "tmpfs")
+    model = mapped(tmp_path / "checkpoint")
+    pinned.apply(model, host_budget=0)
+    assert homes_of(model) == []
+
+
+def written_bytes(model):
+    blocks = recoup.handle_of(model)._installed.weights.weights.blocks
+    homes = [home for block in blocks for home in block.homes if home.is_in_file]
+    return sum(sum(_engine.count_pages(home.address, home.bytes, False)) for home in homes)
+
+
+@pytest.mark.standin
+def test_state_dict_copies_nothing(gpu_place):
+    """peft takes all of it for each adapter that it saves."""
+    model = Net()
+    gpu_place.apply(model)
+    record_of(model, 1)
+    with standin.counting() as counted:
+        state = model.state_dict()
+        assert all(value.is_cuda and value.numel() for value in state.values())
+        model.to("cuda")
+    assert (counted["copies"], written_bytes(model)) == (0, 0)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_merge_piles_up_neither_in_ram_nor_on_the_device(place, in_place):
+    model, plain = Net(), unmanaged()
+    place.apply(model)
+    record_of(model, 1), record_of(plain, 1)
+    for net in (plain, model):
+        matrices = [layer.weight for block in net.blocks for layer in (block.up, block.down)]
+        for weight in matrices:
+            if in_place:
+                weight.data += 0.5
+            else:
+                weight.data = weight.data + 0.5
+    assert written_bytes(model) < 2 * BLOCK_BYTES
+    assert not any(map(is_resident, matrices[:-2]))
     assert differences(record_of(model), record_of(plain)) == []
 
 
-def test_weights_are_staged_where_pinning_is_refused():
+@pytest.mark.standin
+def test_weights_are_staged_where_pinning_is_refused(pinned):
     big = lambda: Block(512)  # noqa: E731
-    x = torch.randn(4, 512)
-    with place_named("gpu", most_pinned_bytes=9 << 20) as place, torch.no_grad():
-        model = place.build(Net, big, 3)
-        place.apply(model)
-        assert torch.equal(model(x), Net(big, 3)(x))
+    x, model = torch.randn(4, 512, device="cuda"), Net(big, 3)
+    with standin.pinning_at_most(9 << 20), torch.no_grad():
+        pinned.apply(model)
+        assert torch.equal(model(x), unmanaged(Net, big, 3)(x))
         assert set(homes_of(model)) == {"PAGEABLE"}

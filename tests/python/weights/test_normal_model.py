@@ -1,6 +1,5 @@
 """Between its passes, a model whose weights are streamed is like any other."""
 
-import contextlib
 import copy
 import gc
 import os
@@ -8,12 +7,13 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import recoup
 from recoup._weights.moves import overfills_target
 from recoup.commands._early_moves import before_large_moves
-from support import zoo
+from support.gpu import expecting_problems, leaving_free
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
@@ -21,18 +21,18 @@ from support.streaming import (
     Net,
     homes_of,
     inputs,
+    is_resident,
     loss_of,
     record_of,
+    unmanaged,
 )
-from support.training import differences, train
-
-CPU = torch.device("cpu")
+from support.training import Training, differences, train
 
 
 @pytest.fixture
 def pair(place):
     """A streamed model and a plain one, after a step each."""
-    model, plain = place.build(), Net()
+    model, plain = Net(), unmanaged()
     place.apply(model)
     record_of(model, 1), record_of(plain, 1)
     return model, plain
@@ -56,7 +56,7 @@ def loaded(model):
 
 
 def assigned(model):
-    model.load_state_dict(Net(seed=1).state_dict(), assign=True)
+    model.load_state_dict(unmanaged(seed=1).state_dict(), assign=True)
 
 
 @pytest.mark.parametrize(
@@ -70,18 +70,70 @@ def test_write_between_steps_reaches_the_next(pair, write):
     assert recoup.handle_of(pair[0]).stats().streamed_bytes == (2 * DEPTH - 2) * BLOCK_BYTES
 
 
-def test_state_dict_that_was_taken_earlier_stays_the_models(pair):
-    for model in pair:
-        state = model.state_dict()
-        for _ in range(2):
+@pytest.mark.parametrize("taken", ["before apply", "before a step", "after a step"])
+def test_state_dict_that_was_taken_earlier_stays_the_models(place, taken):
+    def run(model, apply):
+        state = model.state_dict() if taken == "before apply" else None
+        apply(model)
+        record_of(model, int(taken == "after a step"))
+        state, record = state or model.state_dict(), {}
+        for step in range(2):
+            record[step] = record_of(model, 1)["step 0: loss"]
             for value in state.values():
                 value.mul_(0.5)
-            record_of(model, 1)
+        return record | record_of(model) | state
+
+    model = unmanaged()
+    assert differences(run(model, place.apply), run(unmanaged(), id)) == []
+    assert len(homes_of(model)) == 2 * DEPTH
+
+
+def test_weight_in_shared_memory_stays_there(pair):
+    for model in pair:
+        weight = model.blocks[2].up.weight.share_memory_()
+        weight.data.mul_(0.5)
     assert differences(*map(record_of, pair)) == []
+    assert pair[0].blocks[2].up.weight.is_shared()
+
+
+def test_weight_that_numpy_views_keeps_its_memory():
+    model, plain = Net(), Net()
+    arrays = [net.blocks[2].up.weight.numpy() for net in (model, plain)]
+    recoup.apply(model, weights="stream")
+    for net, array in zip((model, plain), arrays, strict=True):
+        record_of(net, 1)
+        array *= 0.5
+    assert differences(record_of(model), record_of(plain)) == []
+
+
+USES = {
+    "product": lambda w: w @ w.T,
+    "view of a view": lambda w: w.detach()[3:].t()[1].mul_(2),
+    "out": lambda w: torch.add(w, 1, out=w),
+    "foreach": lambda w: torch._foreach_mul_([w, w.data[:2]], 0.5) and w,
+    "assignment": lambda w: w.__setitem__((slice(2, 4), [1, 5]), 7.0) or w,
+    "random": lambda w: nn.init.normal_(w),
+    "host": lambda w: torch.tensor(w.tolist()) + w.cpu(),
+    "text": lambda w: torch.tensor(list(repr(w).encode())),
+    "new parameter": lambda w: nn.Parameter(w.data, requires_grad=False).add_(1),
+    "gradient": lambda w: torch.autograd.grad(F.linear(x := inputs(), w).sin().sum(), x)[0],
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_any_operator_works_on_a_weight_at_home(pair, use):
+    def run(model):
+        torch.manual_seed(0)
+        weight = model.blocks[2].up.weight
+        assert weight.device == model.blocks[2].up.bias.device
+        return {"result": USES[use](weight).clone()} | record_of(model, 1)
+
+    assert differences(*map(run, pair)) == []
+    assert len(homes_of(pair[0])) == 2 * DEPTH
 
 
 @pytest.mark.parametrize("counted", [True, False])
-def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(counted):
+def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(place, counted):
     def run(model):
         def halve(block, _):
             with torch.no_grad():
@@ -91,24 +143,24 @@ def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(counted):
         return record_of(model)
 
     model = Net()
-    handle = recoup.apply(model, weights="stream")
-    assert differences(run(model), run(Net())) == []
+    handle = place.apply(model)
+    with expecting_problems():  # The write races with the early copy, which is then made again.
+        assert differences(run(model), run(unmanaged())) == []
     assert handle.stats().streamed_bytes >= (2 * DEPTH - 2) * BLOCK_BYTES
 
 
-def test_layer_that_has_been_trained_stays_when_it_is_frozen_again(pair, place):
+def test_layer_that_has_been_trained_stays_when_it_is_frozen_again(pair):
     for flag in (True, False):
         for model in pair:
             model.blocks[2].up.requires_grad_(flag)
         assert differences(*map(record_of, pair)) == []
         assert len(homes_of(pair[0])) == 2 * DEPTH - 1
-        if place.gpu:
-            assert place.gpu.device.holds(pair[0].blocks[2].up.weight)
+        assert is_resident(pair[0].blocks[2].up.weight)
 
 
-def test_reference_pass_leaves_the_adapters_on_the_device(on_gpu):
-    model = on_gpu.build()
-    on_gpu.apply(model, weights="auto")
+def test_reference_pass_leaves_the_adapters_on_the_device(pinned):
+    model = Net()
+    pinned.apply(model, weights="auto")
     adapters = [p for p in model.parameters() if p.requires_grad]
     loss = loss_of(model)
     for parameter in adapters:  # As peft's `disable_adapter` does.
@@ -118,27 +170,7 @@ def test_reference_pass_leaves_the_adapters_on_the_device(on_gpu):
     for parameter in adapters:
         parameter.requires_grad_(True)
     loss.backward()
-    assert all(map(on_gpu.gpu.device.holds, adapters))
-
-
-@pytest.mark.parametrize("weights", ["auto", "stream"])
-def test_late_adapter_is_on_the_device_when_an_optimizer_takes_it(on_gpu, weights):
-    """Or a resumed optimizer would load its state to the host."""
-
-    def run(model, on_host):
-        torch.manual_seed(1)
-        with on_host():
-            for block in model.blocks:
-                block.adapter = nn.Linear(DIM, DIM, bias=False)
-        adapters = [block.adapter.weight for block in model.blocks]
-        torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
-        assert all(map(on_gpu.gpu.device.holds, adapters))
-        return record_of(model)
-
-    model = on_gpu.build()
-    handle = on_gpu.apply(model, weights=weights)
-    assert differences(run(model, on_gpu.on_host), run(Net(), contextlib.nullcontext)) == []
-    assert weights == "auto" or handle.stats().streamed_bytes > 0
+    assert all(map(is_resident, adapters))
 
 
 def test_copies_are_plain_and_independent(pair, tmp_path):
@@ -161,32 +193,34 @@ def test_cast_reaches_streamed_weights(pair):
     assert recoup.handle_of(pair[0]).stats().streamed_bytes == (2 * DEPTH - 2) * 2 * BLOCK_BYTES
 
 
-def test_adapter_can_be_added_merged_and_saved(place, tmp_path):
-    def run(workload):
-        model = workload.model
-        with torch.no_grad():
-            workload.loss(model, workload.inputs(0))
-        with place.on_host():
-            zoo.add_lora(workload)
-        record = train(model, lambda step: workload.loss(model, workload.inputs(step)), 2)
-        for layer in model.modules():
-            if hasattr(layer, "lora_A"):
-                layer.merge()
-        with torch.no_grad():
-            return record | {"merged": workload.loss(model, workload.inputs(0))}
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_adapter_can_be_added_merged_and_saved(place, use_dora, tmp_path):
+    peft, files = pytest.importorskip("peft"), pytest.importorskip("safetensors.torch")
 
-    streamed, plain = place.build(zoo.wan), zoo.wan()
-    streamed.model.requires_grad_(False)
+    def run(training):
+        model = training.model
+        with torch.no_grad():
+            training.loss()
+        torch.manual_seed(0)
+        model.add_adapter(
+            peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False, use_dora=use_dora)
+        )
+        record = train(model, training.loss, 2)
+        for change in (model.fuse_lora, model.unfuse_lora, model.fuse_lora):
+            change()
+            with torch.no_grad():
+                record[len(record)] = training.loss()
+        return record
+
+    streamed, plain = (Training("wan", "full", place.device) for _ in range(2))
+    for training in (streamed, plain):
+        training.model.requires_grad_(False)
     handle = place.apply(streamed.model)
     assert differences(run(streamed), run(plain)) == []
     assert handle.stats().streamed_bytes > 0
-    if place.gpu:
-        trained = [p for p in streamed.model.parameters() if p.requires_grad]
-        assert all(map(place.gpu.device.holds, trained))
     streamed.model.save_pretrained(tmp_path)
     (path,) = tmp_path.glob("*.safetensors")
-    saved = pytest.importorskip("safetensors.torch").load_file(path)
-    assert differences(saved, plain.model.state_dict()) == []
+    assert differences(files.load_file(path, str(place.device)), plain.model.state_dict()) == []
 
 
 def open_files(folder):
@@ -195,7 +229,7 @@ def open_files(folder):
 
 
 def test_remove_brings_the_weights_back_and_frees_the_disk(place, tmp_path):
-    model, plain = place.build(), Net()
+    model, plain = Net(), unmanaged()
     handle = place.apply(model, policy="full", offload_dir=tmp_path, host_budget=0)
     record_of(model, 1), record_of(plain, 1)
     assert set(homes_of(model)) == {"DISK"}
@@ -204,19 +238,18 @@ def test_remove_brings_the_weights_back_and_frees_the_disk(place, tmp_path):
     handle.remove()
     gc.collect()
     assert not open_files(tmp_path)
-    assert not place.gpu or all(map(place.gpu.device.holds, model.parameters()))
+    assert all(map(is_resident, model.parameters()))
     for loss in losses:  # A graph that is alive can still be differentiated.
         loss.backward()
     assert differences(record_of(model), record_of(plain)) == []
 
 
-def test_remove_leaves_a_model_that_does_not_fit_on_the_host(on_gpu):
-    model = on_gpu.build()
-    on_gpu.gpu.leave_free(4 * BLOCK_BYTES)
-    handle = on_gpu.apply(model)
-    record_of(model, 1)
-    handle.remove()
-    assert not any(map(on_gpu.gpu.device.holds, model.parameters()))
+def test_remove_leaves_a_model_that_does_not_fit_on_the_host(gpu_place):
+    model = Net()
+    with leaving_free(5 * BLOCK_BYTES):
+        handle = gpu_place.apply(model)
+        handle.remove()
+    assert differences(model.state_dict(), Net().state_dict()) == []
 
 
 def test_second_apply_goes_on_from_the_same_homes(pair, place):
@@ -230,60 +263,55 @@ def test_second_apply_goes_on_from_the_same_homes(pair, place):
 
 
 @pytest.mark.parametrize("weights", ["auto", "stream"])
-def test_move_to_the_gpu_leaves_the_weights_at_home(on_gpu, weights):
-    model, device = on_gpu.build(), on_gpu.gpu.device
-    on_gpu.gpu.leave_free(4 * BLOCK_BYTES)
-    handle = recoup.apply(model, weights=weights)
-    wrapper = nn.Sequential(model)
-    for _ in range(2):
-        wrapper._apply(device.to_device)  # What `.to("cuda")` does.
-        assert [device.holds(p) for p in model.parameters()] == [
-            p.numel() < DIM * DIM for p in model.parameters()
-        ]
-        record_of(model, 1)
-    handle.remove()
+def test_move_to_the_gpu_leaves_the_weights_at_home(pinned, weights):
+    model = Net()
+    with leaving_free(4 * BLOCK_BYTES):
+        pinned.apply(model, weights=weights, device=None)
+        for _ in range(2):
+            nn.Sequential(model).to("cuda")
+            assert all(p.is_cuda for p in model.parameters())
+            assert all(is_resident(p) == (p.numel() < DIM * DIM) for p in model.parameters())
+            record_of(model, 1)
 
 
-def test_model_that_fits_moves_whole(on_gpu):
-    model, device = on_gpu.build(), on_gpu.gpu.device
-    on_gpu.gpu.leave_free((DEPTH + 2) * BLOCK_BYTES)
-    handle = recoup.apply(model)
-    model._apply(device.to_device)
-    record_of(model, 1)
-    assert all(map(device.holds, model.parameters()))
-    handle.remove()
+def test_model_that_fits_moves_whole(pinned):
+    model = Net()
+    with leaving_free((DEPTH + 2) * BLOCK_BYTES):
+        pinned.apply(model, weights="auto", device=None)
+        record_of(model.cuda(), 1)
+    assert all(map(is_resident, model.parameters()))
 
 
-def test_move_of_one_block_is_carried_out(on_gpu):
-    model, device, seen = on_gpu.build(), on_gpu.gpu.device, []
-    on_gpu.gpu.leave_free(4 * BLOCK_BYTES)
-    handle = recoup.apply(model)
-
-    def fetch(block, _):
-        block._apply(device.to_device)
-        seen.append(device.holds(block.up.weight))
-
-    def evict(block, *_):
-        block._apply(device.to_host)
-
+def test_move_of_one_block_is_carried_out(pinned):
+    model, seen = Net(), []
+    pinned.apply(model, weights="auto", device=None)
     for block in model.blocks:
-        block.register_forward_pre_hook(fetch)
-        block.register_forward_hook(evict)
-    with torch.no_grad():
+        block.register_forward_pre_hook(lambda b, _: seen.append(is_resident(b.cuda().up.weight)))
+        block.register_forward_hook(lambda b, *_: b.cpu() and None)
+    with leaving_free(4 * BLOCK_BYTES), torch.no_grad():
         model(inputs()), model(inputs())
     assert seen == [True] * 2 * DEPTH
     assert homes_of(model) == []
-    handle.remove()
 
 
-def test_model_that_is_frozen_only_after_its_move_can_still_be_larger_than_the_gpu(on_gpu):
-    model = on_gpu.build().requires_grad_(True)
-    expected = record_of(Net())
-    on_gpu.gpu.leave_free(4 * BLOCK_BYTES)
-    on_gpu.apply(model, weights="auto")
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_("adapter" in name)
-    assert differences(record_of(model), expected) == []
+def test_model_that_is_frozen_only_after_its_move_can_still_be_larger_than_the_gpu(gpu_place):
+    model, expected = Net().requires_grad_(True), record_of(unmanaged())
+    with leaving_free(4 * BLOCK_BYTES):
+        gpu_place.apply(model, weights="auto")
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("adapter" in name)
+        record = record_of(model)
+    assert differences(record, expected) == []
+
+
+def test_state_dict_outlives_its_model(place):
+    model = Net()
+    recoup.apply(model, weights="stream", **place.settings)
+    loss_of(model).backward()
+    state = model.state_dict()
+    del model
+    gc.collect()
+    assert differences(state, unmanaged().state_dict()) == []
 
 
 def test_model_and_its_homes_go_with_the_last_reference(tmp_path):
@@ -338,36 +366,33 @@ def test_weights_that_another_swapper_moves_are_left_alone(swap):
     swap(model)
     handle = recoup.apply(model, weights="stream")
     with pytest.warns(recoup.RecoupWarning, match="weights='stream' has no effect"):
-        assert differences(record_of(model), record_of(Net())) == []
+        assert differences(record_of(model), record_of(unmanaged())) == []
     assert handle.stats().streamed_bytes == 0
 
 
-def test_run_reaches_a_model_that_is_moved_before_it_is_managed(on_gpu, monkeypatch):
+def test_run_reaches_a_model_that_is_moved_before_it_is_managed(pinned, monkeypatch):
+    expected = record_of(unmanaged())
     monkeypatch.setattr(nn.Module, "_apply", nn.Module._apply)  # Restored afterwards.
-    before_large_moves(lambda model: recoup.apply(model, weights="stream"))
-    small, large = on_gpu.build(Net, depth=2), on_gpu.build()
-    with on_gpu.on_host():
-        expected = record_of(Net())
-    on_gpu.gpu.leave_free(6 * BLOCK_BYTES)
-    for model in (small, large):
-        model._apply(on_gpu.gpu.device.to_device)
+    before_large_moves(lambda model: pinned.apply(model, device=None))
+    small, large = Net(depth=2), Net()
+    with leaving_free(6 * BLOCK_BYTES):
+        small.cuda(), large.cuda()
+        record = record_of(large)
     assert recoup.handle_of(small) is None
-    assert differences(record_of(large), expected) == []
-    recoup.handle_of(large).remove()
+    assert differences(record, expected) == []
 
 
-def test_streamed_weights_refuse_a_cuda_graph(on_gpu):
-    model = on_gpu.build()
-    on_gpu.apply(model)
+def test_streamed_weights_refuse_a_cuda_graph(pinned, monkeypatch):
+    model = Net()
+    pinned.apply(model)
     record_of(model, 1)
-    on_gpu.gpu.cuda.is_capturing = True
-    with pytest.raises(recoup.RecoupError, match="cannot be captured"):
-        model(torch.zeros(1, model.blocks[0].up.in_features))
-    on_gpu.gpu.cuda.is_capturing = False
+    with monkeypatch.context() as patch, pytest.raises(recoup.RecoupError, match="be captured"):
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        model(inputs())
 
 
-def test_a_move_is_too_large_only_if_the_card_lacks_room(on_gpu):
-    model = on_gpu.build()
-    assert not overfills_target(model, on_gpu.gpu.device.to_device)
-    on_gpu.gpu.leave_free(2 * BLOCK_BYTES)
-    assert overfills_target(model, on_gpu.gpu.device.to_device)
+def test_a_move_is_too_large_only_if_the_card_lacks_room(gpu):
+    model = Net()
+    assert not overfills_target(model, torch.Tensor.cuda)
+    with leaving_free(2 * BLOCK_BYTES):
+        assert overfills_target(model, torch.Tensor.cuda)

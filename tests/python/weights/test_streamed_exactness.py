@@ -1,5 +1,6 @@
 """Streamed weights change no bit of training."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -9,35 +10,39 @@ from torch import nn
 
 import recoup
 from support import hazards, zoo
+from support.gpu import expecting_problems, skip_on_standin, standin
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
     DIM,
+    GPU_PLACES,
     Block,
     Net,
+    homes_of,
     inputs,
+    is_resident,
     loss_of,
     place_named,
     record_of,
+    unmanaged,
 )
 from support.training import Training, differences, plain_record, train
 
-CPU = torch.device("cpu")
-
 
 def in_turn(names):
-    """Each runs in one of the two places, and with `--sweep` in both."""
+    """Each runs in one of the places, and with `--sweep` in all."""
+    places = ("cpu", *GPU_PLACES)
     for number, name in enumerate(names):
-        for turn, where in enumerate(("cpu", "gpu")):
-            marks = () if (number + turn) % 2 else pytest.mark.sweep
-            yield pytest.param(name, where, marks=marks)
+        for turn, where in enumerate(places):
+            marks = [pytest.mark.sweep] * (number % len(places) != turn)
+            yield pytest.param(name, where, marks=marks + [pytest.mark.gpu] * (where != "cpu"))
 
 
 @pytest.mark.parametrize(("name", "where"), list(in_turn(zoo.MODELS)))
 def test_zoo_trains_exactly(name, where):
-    expected = plain_record(name, "lora_dropout", CPU)
-    training = Training(name, "lora_dropout", CPU)
     with place_named(where) as place:
+        expected = plain_record(name, "lora_dropout", place.device)
+        training = Training(name, "lora_dropout", place.device)
         handle = place.apply(training.model, budget="min")
         assert differences(training.train(), expected) == []
         assert handle.stats().streamed_bytes > 0
@@ -58,6 +63,8 @@ def test_hazard_with_frozen_matrices_trains_as_it_does_with_them_kept(name, wher
             place.apply(model, weights=weights, budget="min")
 
         with place_named(where) as place, warnings.catch_warnings():
+            if name in ("recurrent_layer", "sparse_operand"):
+                skip_on_standin(place.device, "cuDNN's RNNs and cuSPARSE")
             warnings.filterwarnings("ignore", ".*are moved by something other")
             return hazards.train(name, prepare)
 
@@ -70,30 +77,40 @@ def test_hazard_with_frozen_matrices_trains_as_it_does_with_them_kept(name, wher
 
 @pytest.mark.parametrize("policy", ["auto", "none", "full", "offload"])
 def test_each_block_comes_twice_but_the_last_two(place, policy):
-    model, peaks = place.build(), []
+    if policy == "offload" and "offload" in place.settings:
+        pytest.skip("offload=False leaves nowhere to offload to")
+    model, peaks = Net(), []
     handle = place.apply(model, policy=policy)
-    assert differences(record_of(model, peaks=peaks), record_of(Net())) == []
+    assert differences(record_of(model, peaks=peaks), record_of(unmanaged())) == []
     assert handle.stats().streamed_bytes == (2 * DEPTH - 2) * BLOCK_BYTES
     assert peaks[-1] < 2 * BLOCK_BYTES  # No slot was added to the two.
 
 
-def test_forward_without_gradients_streams_too(on_gpu):
-    model, plain = on_gpu.build(), Net()
-    on_gpu.apply(model)
+def fetched_bytes(model):
+    window = recoup.handle_of(model)._installed.weights.weights.window
+    return window.native.describe()["fetched_bytes"]
+
+
+def test_forward_without_gradients_streams_too(place):
+    model, plain = Net(), unmanaged()
+    place.apply(model)
+    record_of(model, 1), record_of(plain, 1)
     for mode in (torch.inference_mode, torch.no_grad):
-        before = on_gpu.gpu.state.in_bytes
+        before = fetched_bytes(model)
         with mode():
             assert torch.equal(model(inputs()), plain(inputs()))
-        assert on_gpu.gpu.state.in_bytes - before == DEPTH * BLOCK_BYTES
+        assert fetched_bytes(model) - before == DEPTH * BLOCK_BYTES
     assert differences(record_of(model), record_of(plain)) == []
 
 
-def test_ignoring_the_waits_gives_other_gradients(on_gpu):
-    model = on_gpu.build()
-    on_gpu.apply(model, policy="none", verify="never")
+@pytest.mark.standin
+def test_ignoring_the_waits_is_a_race(pinned):
+    model = Net()
+    pinned.apply(model, policy="none", verify="never")
     record_of(model)
-    on_gpu.gpu.state.ignores_waits = True
-    assert loss_of(model).isnan()
+    with expecting_problems() as found, standin.ignoring_waits():
+        loss_of(model).item()
+    assert found
 
 
 class Remembering(Block):
@@ -106,10 +123,10 @@ class Remembering(Block):
         return y
 
 
-def test_slot_that_is_still_viewed_is_never_overwritten(place):
-    model = place.build(Net, Remembering)
+def test_view_that_outlives_its_call_shows_its_weight(place):
+    model = Net(Remembering)
     place.apply(model)
-    assert differences(record_of(model), record_of(Net(Remembering))) == []
+    assert differences(record_of(model), record_of(unmanaged(Net, Remembering))) == []
 
 
 class OnContext(torch.autograd.Function):
@@ -130,9 +147,9 @@ class WithFunction(Block):
 
 @pytest.mark.parametrize("policy", ["none", "full"])
 def test_view_that_a_function_keeps_comes_and_goes_with_its_weight(place, policy):
-    model, peaks = place.build(Net, WithFunction), []
+    model, peaks = Net(WithFunction), []
     place.apply(model, policy=policy)
-    assert differences(record_of(model, peaks=peaks), record_of(Net(WithFunction))) == []
+    assert differences(record_of(model, peaks=peaks), record_of(unmanaged(Net, WithFunction))) == []
     assert peaks[-1] < 2 * BLOCK_BYTES
 
 
@@ -156,7 +173,7 @@ class Writing(Block):
 )
 def test_weight_that_its_block_writes_to_keeps_what_was_written(place, write, monkeypatch):
     monkeypatch.setattr(Writing, "write", write)
-    model, plain = place.build(Net, Writing), Net(Writing)
+    model, plain = Net(Writing), unmanaged(Net, Writing)
     handle = place.apply(model)
     assert differences(record_of(model), record_of(plain)) == []
     assert differences(model.state_dict(), plain.state_dict()) == []
@@ -164,13 +181,11 @@ def test_weight_that_its_block_writes_to_keeps_what_was_written(place, write, mo
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-def test_write_through_data_in_a_later_call_is_kept(place, mode, monkeypatch):
-    monkeypatch.setattr("recoup._weights.weight._ALWAYS_CHECKED_BYTES", 0)
-
+def test_write_through_data_in_a_later_call_is_kept(place, mode):
     def merge(layer, _):
         layer.weight.data.mul_(0.5)
 
-    model, plain = place.build(), Net()
+    model, plain = Net(), unmanaged()
     place.apply(model)
     for net in (model, plain):
         with mode():
@@ -181,13 +196,101 @@ def test_write_through_data_in_a_later_call_is_kept(place, mode, monkeypatch):
     assert differences(record_of(model), record_of(plain)) == []
 
 
-def test_settled_step_compares_no_weights(on_gpu, monkeypatch):
-    model, compared = on_gpu.build(), []
-    on_gpu.apply(model)
+@pytest.mark.parametrize("through", ["data", "earlier data", "data of the state"])
+@pytest.mark.parametrize("block", [2, 1, 3], ids=["own", "next", "previous"])
+def test_write_by_a_hook_in_backward_is_kept(place, through, block):
+    def with_average():
+        net = Net()
+        net.blocks[block].average = nn.Parameter(torch.zeros(DIM, DIM), requires_grad=False)
+        return net
+
+    def run(model):
+        record_of(model, 2)
+        average = model.blocks[block].average
+        held = {"earlier data": average.data, "data of the state": average.detach()}.get(through)
+
+        def update(weight):
+            alias = held if through == "earlier data" else (average if held is None else held).data
+            alias[:2].lerp_(weight.detach(), 0.1)
+
+        model.blocks[2].adapter[0].weight.register_post_accumulate_grad_hook(update)
+        return record_of(model) | model.state_dict()
+
+    model = with_average()
+    place.apply(model)
+    # A write to the next block races with its early copy, which is then made again.
+    with expecting_problems() if block == 1 else contextlib.nullcontext():
+        assert differences(run(model), run(unmanaged(with_average))) == []
+
+
+def test_settled_passes_compare_no_weights(place, monkeypatch):
+    model, compared = Net(), []
+    place.apply(model)
     record_of(model, 2)
-    monkeypatch.setattr("recoup._weights.weight._checksum", compared.append)
+    monkeypatch.setattr("recoup._weights.weight.Weight._sum", compared.append)
     loss_of(model).backward()
+    with torch.no_grad():
+        loss_of(model)
     assert compared == []
+
+
+class Towers(Net):
+    """The parent calls the blocks' layers, under a checkpoint of its own."""
+
+    def pair(self, first, second, x):
+        return x + second.down(first.up(x.detach()).sin() * second.up(x)) + first.adapter(x)
+
+    def forward(self, x):
+        for first, second in zip(self.blocks[::2], self.blocks[1::2], strict=True):
+            x = torch.utils.checkpoint.checkpoint(self.pair, first, second, x, use_reentrant=False)
+        return self.blocks[0](x)
+
+
+@pytest.mark.parametrize("policy", ["none", "full"])
+def test_parent_may_call_the_layers_of_blocks(place, policy):
+    model = Towers()
+    place.apply(model, policy=policy)
+    assert differences(record_of(model), record_of(unmanaged(Towers))) == []
+
+
+def test_models_that_share_blocks_both_stream(place):
+    def build():
+        base, control = Net(), Net(depth=4, seed=1)
+        control.blocks[0], control.blocks[1] = base.blocks[:2]
+        return nn.Sequential(control, base)
+
+    both, plain = build(), unmanaged(build)
+    control, base = (place.apply(model) for model in both)
+    assert differences(record_of(both), record_of(plain)) == []
+    assert [len(homes_of(model)) for model in both] == [8, 2 * DEPTH]
+    control.remove()
+    assert differences(record_of(both), record_of(plain)) == []
+    assert base.stats().streamed_bytes >= (2 * DEPTH - 2) * BLOCK_BYTES
+
+
+def test_average_may_be_swapped_in_between_forward_and_backward(place):
+    def run(model):
+        weights = [block.up.weight for block in model.blocks]
+        others = [weight * 0.5 for weight in weights]
+
+        def swap():
+            for number, weight in enumerate(weights):
+                others[number], weight.data = weight.data, others[number]
+
+        def loss_at(step):
+            result = model(inputs(step))
+            swap()
+            with torch.no_grad():
+                target = model(inputs(step))
+            swap()
+            return (result - target).square().mean()
+
+        return train(model, loss_at) | dict(enumerate(others))
+
+    model = Net()
+    place.apply(model)
+    assert differences(run(model), run(unmanaged())) == []
+    assert len(homes_of(model)) == 2 * DEPTH
 
 
 def tied_net():
@@ -198,11 +301,11 @@ def tied_net():
     return net
 
 
-def test_tied_weights_stay_on_the_device(on_gpu):
-    model = on_gpu.build(tied_net)
-    on_gpu.apply(model)
-    assert differences(record_of(model), record_of(tied_net())) == []
-    held = [name for name, p in model.named_parameters() if on_gpu.gpu.device.holds(p)]
+def test_tied_weights_stay_on_the_device(gpu_place):
+    model = tied_net()
+    gpu_place.apply(model)
+    assert differences(record_of(model), record_of(unmanaged(tied_net))) == []
+    held = [name for name, p in model.named_parameters() if is_resident(p)]
     assert [name for name in held if name.endswith(("up.weight", "down.weight"))] == [
         "blocks.1.up.weight",
         "blocks.2.down.weight",
@@ -220,14 +323,14 @@ def test_blocks_may_be_called_without_the_model(place, order):
 
         return train(model, loss_at)
 
-    model = place.build()
+    model = Net()
     handle = place.apply(model)
-    assert differences(run(model), run(Net())) == []
+    assert differences(run(model), run(unmanaged())) == []
     assert handle.stats().streamed_bytes > 0
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_compiled_model_trains_exactly(whole):
+def test_compiled_model_trains_exactly(place, whole):
     def run(model):
         torch.compiler.reset()
         for part in [model] if whole else model.blocks:
@@ -235,6 +338,6 @@ def test_compiled_model_trains_exactly(whole):
         return record_of(model)
 
     model = Net(depth=4)
-    handle = recoup.apply(model, weights="stream", policy="full")
-    assert differences(run(model), run(Net(depth=4))) == []
+    handle = place.apply(model, policy="full")
+    assert differences(run(model), run(unmanaged(depth=4))) == []
     assert handle.stats().streamed_bytes == 6 * BLOCK_BYTES

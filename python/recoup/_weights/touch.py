@@ -1,0 +1,200 @@
+"""Fetches a weight when an operator touches it, if the GPU cannot reach the weight's home.
+
+Kernels read and write a pinned home across the link, and on the CPU every home is memory. Only a
+GPU's pageable homes and homes in files need this module. Between its block's turns, each tensor
+that views such a home is *guarded*: it has a subclass whose `__torch_function__` copies the weight
+to the device, runs the function on the tensor's own class, and copies a write back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from .._pytorch import moving, private, storages, trees
+from .homes import Home, Kind, home_of
+from .survey import parts_of, storages_of
+
+_OWN_CLASS = "_recoup_own_class"
+#: These read no values, so they need no copy. Leaving one out would only cost time.
+_WITHOUT_VALUES = re.compile(
+    "__get__|__set__|__len__|__hash__|data_ptr|detach|dim|element_size|get_device|is_complex|"
+    "is_contiguous|is_floating_point|is_inference|ndimension|nelement|numel|requires_grad_|size|"
+    "storage|storage_offset|stride|t|transpose|untyped_storage|view|"
+    "_has_compatible_shallow_copy_type"
+)
+_CONVERSIONS = frozenset({"to", "cuda", "float", "half", "bfloat16"})
+
+#: While a model's forward runs, the copies that a replay in its backward may read.
+_kept: list[list[object]] = []
+
+
+@contextlib.contextmanager
+def keeping_copies(copies: list[object]) -> Iterator[None]:
+    _kept.append(copies)
+    try:
+        yield
+    finally:
+        _kept[:] = [other for other in _kept if other is not copies]
+
+
+def _homes_in(tensor: Tensor) -> dict[Home, UntypedStorage]:
+    """Those of the tensor and of its parts."""
+    return {home: s for s in storages_of(parts_of(tensor)) if (home := home_of(s))}
+
+
+def is_guarded(tensor: object) -> bool:
+    return _OWN_CLASS in vars(type(tensor))
+
+
+def guard(tensors: Iterable[Tensor]) -> None:
+    """Guards each of the tensors that has a home out of the device's reach, and no other."""
+    with private.no_torch_function():
+        for tensor in tensors:
+            own = vars(type(tensor)).get(_OWN_CLASS, type(tensor))
+            is_away = not all(home.is_reachable for home in _homes_in(tensor))
+            tensor.__class__ = _guarded(own) if is_away else own
+
+
+def unguard(tensors: Iterable[Tensor]) -> None:
+    for tensor in filter(is_guarded, tensors):
+        tensor.__class__ = vars(type(tensor))[_OWN_CLASS]
+
+
+def guard_all_views(storage_ids: Collection[int]) -> None:
+    """Also those that only the program knows of, such as the values of an earlier `state_dict`."""
+    if not storage_ids:
+        return
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
+    kinds = {kind for kind in kinds if not private.is_stand_in(kind)}
+    with moving.unseen():
+        for tensor in [found for found in objects if type(found) in kinds]:
+            if any(moving.storage_id(s) in storage_ids for s in storages_of(parts_of(tensor))):
+                guard([tensor])
+
+
+class _Copy:
+    """The storage points to this copy on the device for as long as the copy lives."""
+
+    def __init__(self, storage: UntypedStorage, home: Home) -> None:
+        self._storage, self._home = storage, home
+        self._memory = home.on_host().to(storage.device, copy=True)
+        home.release_pages()
+        home.copy = ref(self)
+        self._show(storages.address(self._memory))
+
+    def _show(self, address: int) -> None:
+        is_at_home = home_of(self._storage) is self._home
+        self._home.copy_address = address
+        if is_at_home:
+            moving.point(self._storage, self._home.shown_address)
+
+    def __del__(self) -> None:
+        self._show(0)
+
+    @contextlib.contextmanager
+    def writing_back(self) -> Iterator[None]:
+        """Compares the bytes, since collectives and writes through `.data` move no version on."""
+        home = self._home
+        with moving.unseen():
+            before = self._memory.clone()
+        try:
+            yield
+        finally:
+            with moving.unseen():
+                if not torch.equal(before, self._memory):
+                    home.on_host().copy_(self._memory)
+                    home.writes += 1
+                    if (listener := home.on_write()) is not None:
+                        listener()
+
+
+def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """With a copy on the device of each weight that is out of reach, or in a file.
+
+    A write to a home in a file takes RAM, so on the CPU too only a real change should reach it.
+    """
+    return _call(function, args, kwargs, needs_values=True)
+
+
+def _call(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], *, needs_values: bool
+) -> Any:
+    with moving.unseen():
+        tensors = [p for t in trees.tensors_in((args, kwargs), []) for p in parts_of(t)]
+        homes = {home: s for t in tensors if needs_values for home, s in _homes_in(t).items()}
+        copies: list[Any] = [
+            home.copy() or _Copy(storage, home)
+            for home, storage in homes.items()
+            if home.kind is not Kind.PINNED and not home.slot_address
+        ]
+    guarded = list(filter(is_guarded, tensors))
+    with contextlib.ExitStack() as stack:
+        for copy in copies:
+            stack.enter_context(copy.writing_back())
+        stack.callback(guard, guarded)
+        unguard(guarded)
+        result = function(*args, **kwargs)
+        if copies and hasattr(result, "is_completed"):  # A collective that is still under way.
+            result.wait()
+    with private.no_torch_function():
+        results = trees.tensors_in(result, [])
+        guard(part for tensor in results for part in parts_of(tensor))
+        nodes: list[Any] = [t.grad_fn for t in results if copies and t.grad_fn is not None]
+        for node in nodes:
+            node.metadata.setdefault("weights", []).extend(copies)  # Backward reads them.
+    if _kept and torch.is_grad_enabled():
+        _kept[-1] += copies
+    return result
+
+
+def _changes_nothing(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a conversion returns the tensor itself, as in `model.to("cuda")` on the GPU."""
+    with moving.unseen():
+        probe = torch.empty([2] * args[0].ndim, dtype=args[0].dtype, device=args[0].device)
+        return "memory_format" not in kwargs and function(probe, *args[1:], **kwargs) is probe
+
+
+@private.untraced
+@private.eager
+def _torch_function(
+    _: type, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+    is_idle = _WITHOUT_VALUES.fullmatch(name) or (
+        name in _CONVERSIONS and _changes_nothing(function, args, kwargs)
+    )
+    return _call(function, args, kwargs, needs_values=not is_idle)
+
+
+def _reduce(self: Tensor, protocol: int) -> Any:
+    """`torch.save` reads storages only at its end, so it is given the homes themselves."""
+    with moving.unseen():
+        is_plain = vars(type(self))[_OWN_CLASS] is Tensor and not isinstance(self, nn.Parameter)
+        if is_plain and (home := home_of(self.untyped_storage())):
+            return moving.reduced_from_host(storages.view_like(self, home.on_host()), self)
+    return _call(lambda t: t.__reduce_ex__(protocol), (self,), {}, needs_values=False)
+
+
+@functools.cache
+def _guarded(own: type) -> type:
+    """It has the name of the tensor's own class, which peft tells quantised weights by."""
+    members = {
+        _OWN_CLASS: own,
+        "__module__": own.__module__,
+        "__slots__": (),
+        "__torch_function__": classmethod(_torch_function),
+        "__reduce_ex__": _reduce,
+        "__deepcopy__": lambda self, memo: call(lambda t: t.__deepcopy__(memo), self),
+    }
+    guarded: type = type(own)(own.__name__, (own,), members)
+    return guarded

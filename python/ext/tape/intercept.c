@@ -82,10 +82,17 @@ static PyObject *listen(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static PyObject *watch_between_steps(PyObject *module, PyObject *function) {
+    (void)module;
+    outside_watch_between_steps(function == Py_None ? NULL : function);
+    Py_RETURN_NONE;
+}
+
 int add_intercept_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"make_kernel", make_kernel, METH_O, "What the dispatcher calls for the named operator."},
         {"listen", listen, METH_VARARGS, "Calls a function, with a handler for its operations."},
+        {"watch_between_steps", watch_between_steps, METH_O, "What may free memory, or None."},
         {0},
     };
     return add_key_functions(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);

@@ -1,11 +1,18 @@
 #include "ext/tape/outside.h"
 
-/* Both are guarded by the GIL. The tuple is replaced, never changed, so a loop can hold on to it
+/* All are guarded by the GIL. The tuple is replaced, never changed, so a loop can hold on to it
  * while another thread ends a step. */
 static PyObject *ledgers;
 static PyObject *make_drawing;
+static PyObject *give_way;
 
-bool outside_is_watched(void) { return ledgers && PyTuple_Size(ledgers); }
+bool outside_is_watched(void) { return ledgers && (PyTuple_Size(ledgers) || give_way); }
+
+void outside_watch_between_steps(PyObject *function) {
+    PyObject *earlier = give_way;
+    give_way = Py_XNewRef(function);
+    Py_XDECREF(earlier);
+}
 
 static int set_watched(Ledger *ledger, bool is_watched) {
     PyObject *set = PySet_New(ledgers);
@@ -44,6 +51,17 @@ static bool any_sheds_for_retry(PyObject *watched) {
     return false;
 }
 
+static bool weights_give_way(PyObject *args, PyObject *kwargs) {
+    if (!give_way || !PyErr_ExceptionMatches(TORCH(OutOfMemoryError))) return false;
+    pending_error pending = error_set_aside();
+    PyObject *function = Py_NewRef(give_way);
+    bool has_room = take_truth(CALL(function, args, kwargs ? kwargs : Py_None)) > 0;
+    Py_DECREF(function);
+    error_take_back(pending);
+    if (has_room) PyErr_Clear();
+    return has_room;
+}
+
 static PyObject *run(PyObject *watched, const operator_info *info, PyObject *args,
                      PyObject *kwargs) {
     /* An operation may have drawn its random numbers before it ran out of memory. */
@@ -52,7 +70,8 @@ static PyObject *run(PyObject *watched, const operator_info *info, PyObject *arg
                             : Py_NewRef(Py_None);
     if (!drawing) return NULL;
     PyObject *result = PyObject_Call(info->callable, args, kwargs);
-    while (!result && may_run_twice(info) && any_sheds_for_retry(watched) &&
+    while (!result && may_run_twice(info) &&
+           (any_sheds_for_retry(watched) || weights_give_way(args, kwargs)) &&
            (drawing == Py_None || take_nothing(METHOD0(drawing, rewind)) == 0))
         result = PyObject_Call(info->callable, args, kwargs);
     Py_DECREF(drawing);

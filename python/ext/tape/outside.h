@@ -16,6 +16,10 @@ bool outside_is_watched(void);
 int outside_watch(Ledger *ledger, PyObject *drawing);
 int outside_stop_watching(Ledger *ledger);
 
+/* After a watched step, an operation that runs out of memory is run again for as long as
+ * `function(args, kwargs)` says that it has freed some. NULL ends that. */
+void outside_watch_between_steps(PyObject *function);
+
 /* `kwargs` may be NULL. */
 PyObject *outside_run(const operator_info *info, PyObject *args, PyObject *kwargs);
 

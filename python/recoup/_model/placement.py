@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import _engine
-from .._pytorch import moving
+from .._pytorch import moving, private, trees
 from .._weights import survey
 from .._weights.model import DEFAULT_SLOTS, ModelWeights
 from ..settings import Budget
@@ -52,15 +52,20 @@ class Placement:
         #: The device's count of such errors, while a step is under way.
         self._failures: int | None = None
         self._retreats = 0
+        #: That count when the last step ended.
+        self._failures_at_end: int | None = None
+        #: The most that may stay, once something has needed the room between steps.
+        self._most_staying_bytes: int | None = None
         _placements.add(self)
 
     def set_budget(self, budget: Budget) -> None:
-        self.budget, self._is_due = budget, True
+        self.budget, self._is_due, self._most_staying_bytes = budget, True, None
         if self.weights.settings.weights == "stream":
             self.weights.choose(self.weights.choice)  # The last budget may have allowed one slot.
 
     def close(self) -> None:
         _placements.discard(self)
+        _watch_between_steps()
 
     @property
     def kind(self) -> str:
@@ -97,6 +102,10 @@ class Placement:
             return
         self._input_bytes = needs.input_bytes
         failures, self._failures = self._failures, client.device.out_of_memory_count()
+        if self._failures_at_end not in (None, self._failures):
+            self._leave_room()
+        self._failures_at_end = None
+        _watch_between_steps()
         if failures not in (None, self._failures):
             self._retreats += 1
             self._is_due = True
@@ -143,6 +152,8 @@ class Placement:
     def _after_step(self) -> None:
         if self.weights.device is not None:
             self.weights.device.listeners.pop(self, None)
+            self._failures_at_end = self.weights.device.out_of_memory_count()
+            _watch_between_steps()
         now, before = self._count_traffic(), self._traffic_at_start
         self.traffic = Traffic(
             max(now.bytes - before.bytes, 0), max(now.stall_seconds - before.stall_seconds, 0.0)
@@ -159,6 +170,45 @@ class Placement:
             about = window.native.describe()
         # A GPU's host runs ahead, so its waits say nothing. The plan's prediction has the device's.
         return Traffic(about["fetched_bytes"], about["stall_seconds"] * window.device.is_host)
+
+    # --- Between steps ---
+
+    def _fills_card(self) -> bool:
+        """Whether it is between steps, and a plan has kept as much of a larger model as fits."""
+        is_partial = self._shares_room() and any(self.weights.choice) and self._staying_bytes() > 0
+        return is_partial and self._failures_at_end is not None
+
+    def _leave_room(self) -> bool:
+        """For a VAE or a text encoder, which will come again. Returns whether any weight left."""
+        weights, before = self.weights, self._staying_bytes()
+        if not (self._shares_room() and self._has_homes and before) or weights.swapper:
+            return False
+        staying = [number for number, is_streamed in enumerate(weights.choice) if not is_streamed]
+        leaving = staying[::2]
+        weights.choose(
+            [flag or n in leaving for n, flag in enumerate(weights.choice)], weights.slots
+        )
+        weights.arrange()
+        self._most_staying_bytes = self._staying_bytes()
+        return self._most_staying_bytes < before
+
+    def _make_way_for(self, operands: list[Tensor]) -> bool:
+        """For an operation that has run out of memory, whose operands must not move under it."""
+        weights, device = self.weights, self.weights.device
+        if device is None or weights.is_in_pass or not self._fills_card():
+            return False
+        own = set(map(id, survey.storages_of(survey.all_parts(weights.model))))
+        if not own.isdisjoint(map(id, survey.storages_of(operands))):
+            return False
+        self._failures_at_end = device.out_of_memory_count()
+        return self._leave_room()
+
+    def _choose_within_limit(self, choice: list[bool], slots: int = DEFAULT_SLOTS) -> None:
+        most_bytes = self._most_staying_bytes
+        if most_bytes is not None and _kept_bytes(self._block_bytes, choice) > most_bytes:
+            choice = _spread(self._block_bytes, most_bytes / sum(self._block_bytes))
+        self.weights.choose(choice, slots)
+        self.weights.arrange()
 
     # --- Choosing ---
 
@@ -210,10 +260,9 @@ class Placement:
             return
         choice = [bool(flag) for flag in streamed[: len(weights.blocks)]]
         if not sharers:
-            weights.choose(choice, slots or DEFAULT_SLOTS)
-            weights.arrange()
+            self._choose_within_limit(choice, slots or DEFAULT_SLOTS)
             return
-        kept_bytes = sum(n for n, flag in zip(self._block_bytes, choice, strict=True) if not flag)
+        kept_bytes = _kept_bytes(self._block_bytes, choice)
         room_bytes = kept_bytes + spare_bytes + slots * max(self._block_bytes)
         self._share([self, *sharers], room_bytes)
 
@@ -229,8 +278,7 @@ class Placement:
         for placement in sorted(placements, key=excess.__getitem__, reverse=True):
             # One that takes steps of its own grows only by its own plan. A teacher has none.
             if placement is self or not placement._steps or excess[placement] > 0:
-                placement.weights.choose(_spread(placement._block_bytes, share))
-                placement.weights.arrange()
+                placement._choose_within_limit(_spread(placement._block_bytes, share))
 
     def _ask(
         self, client: Client, needs: Needs, others_bytes: int
@@ -316,6 +364,22 @@ class Placement:
 
 
 _placements: weakref.WeakSet[Placement] = weakref.WeakSet()
+
+
+def _watch_between_steps() -> None:
+    """Watching slows every operation a little, so only where recoup has filled the card."""
+    is_full = any(placement._fills_card() for placement in _placements)
+    _engine.watch_between_steps(_make_way if is_full else None)
+
+
+@private.untraced
+def _make_way(*arguments: object) -> bool:
+    operands = trees.tensors_in(arguments, [])
+    return any(placement._make_way_for(operands) for placement in list(_placements))
+
+
+def _kept_bytes(block_bytes: list[int], choice: list[bool]) -> int:
+    return sum(count for count, flag in zip(block_bytes, choice, strict=True) if not flag)
 
 
 def _data_of(found: list[list[survey.Frozen]]) -> list[Tensor]:

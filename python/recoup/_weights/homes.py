@@ -137,7 +137,9 @@ class Homes:
         self._device = device
         self._settings = settings
         self._folder = settings.offload_dir
-        if self._folder is None and device.is_host and settings.weights == "stream":
+        #: On the CPU and on an integrated GPU, a home in RAM would free nothing.
+        self._may_use_ram = device.has_host_tier and not device.is_integrated
+        if self._folder is None and not self._may_use_ram and settings.weights == "stream":
             self._folder = folder_on_disk()
         self._tiers: dict[str | None, Tier] = {}
         self._checkpoints = Checkpoints()
@@ -155,7 +157,7 @@ class Homes:
         for span in mapped:
             _engine.count_pages(*span, True)
         self._came_from_ram = 2 * sum(n for _, n in mapped) < sum(n for _, n in spans)
-        if not self._came_from_ram and self._folder is None:
+        if self._folder is None and not (self._came_from_ram and self._may_use_ram):
             self._folder = folder_on_disk()
 
     def begin_block(self) -> None:
@@ -170,7 +172,7 @@ class Homes:
         self._tiers = {folder: tier for folder, tier in self._tiers.items() if _taken_bytes(tier)}
 
     def can_take(self, data: Tensor) -> bool:
-        if self._folder is not None or self._device.has_host_tier:
+        if self._folder is not None or self._may_use_ram:
             return True
         return bool(home_of(data.untyped_storage()) or self._find_checkpoint(data))
 
@@ -187,11 +189,11 @@ class Homes:
         # Whatever else has this memory would not follow it.
         if storage.nbytes() != count or is_exported(storage):
             return None
-        source, may_use_ram = storages.bytes_of(storage), self._device.has_host_tier
-        if may_use_ram and self._take_ram(count):
+        source = storages.bytes_of(storage)
+        if self._may_use_ram and self._take_ram(count):
             return self._pinned(source) or self._pageable(source, self._charged_tier())
         home = self._on_disk(source)
-        if home is None and may_use_ram and self._came_from_ram:
+        if home is None and self._may_use_ram and self._came_from_ram:
             return self._pageable(source, None)
         return home
 

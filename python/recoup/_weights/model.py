@@ -77,6 +77,10 @@ class ModelWeights:
         return self.is_planned or any(self.choice)
 
     @property
+    def is_in_pass(self) -> bool:
+        return self._is_in_pass
+
+    @property
     def is_watched(self) -> bool:
         """Whether this pass is to show if something else moves the weights."""
         return self._watched is not None
@@ -378,7 +382,7 @@ class ModelWeights:
 
 
 def can_stream_to(device: Device) -> bool:
-    return device.has_data and (device.is_host or device.has_host_tier)
+    return device.has_data and (device.is_host or device.has_host_tier or device.is_integrated)
 
 
 def _release_idle_heap() -> None:

@@ -98,7 +98,8 @@ class Moves:
         self._awaits_freezing = not is_frozen and not _fits(model, device, 1)
         if (is_frozen or self._awaits_freezing) and _away_bytes(model, device) and not weights:
             # One that fits moves as ever. Its budget can still send weights home later.
-            is_wanted = self._is_asked or weights.settings.weights == "stream"
+            is_wanted = self._is_asked and not device.is_integrated
+            is_wanted |= weights.settings.weights == "stream"
             if is_wanted or not _fits(model, device, _FITTING_SHARE):
                 weights.stream_all()
                 weights.is_planned = True

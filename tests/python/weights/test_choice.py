@@ -7,7 +7,7 @@ import recoup
 from recoup._devices.device import Room
 from recoup._devices.registry import device_for
 from recoup._model.placement import Placement
-from support.gpu import failed_allocations, leaving_free, traced_peak_of
+from support.gpu import failed_allocations, leaving_free, limited, traced_peak_of
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
@@ -24,6 +24,15 @@ from support.training import differences, train
 MODEL_BYTES = DEPTH * BLOCK_BYTES
 #: Blocks of a model that fills several of the allocator's segments, which have 2 MiB.
 DEEP = 24
+TABLE_BYTES = 12 << 20
+
+
+def heavy(depth=DEPTH):
+    """Its weights count beside CUDA's context and the allocator's rounding."""
+    model = Net(depth=depth)
+    for block in model.blocks:
+        block.table = torch.nn.Parameter(torch.zeros(TABLE_BYTES // 4096, 1024), False)
+    return model
 
 
 def held_bytes():
@@ -115,20 +124,53 @@ def test_larger_input_gets_its_room_before_it_runs(pinned):
 
 
 def test_step_that_is_tried_again_after_running_out_of_memory_streams(pinned):
-    model = unmanaged()
+    model = unmanaged(heavy)
     handle = pinned.apply(model, weights="auto", device=None)
     with leaving_free(BLOCK_BYTES // 2):
         with pytest.raises(torch.OutOfMemoryError):
-            step_of(model, 64)()
+            step_of(model, 256)()
         for _ in range(3):
-            step_of(model, 64)()
+            step_of(model, 256)()
             assert handle.stats().streamed_bytes > 0
 
 
+@pytest.mark.parametrize("through", ["an operator", "the allocator"])
+def test_weights_that_stay_give_way_between_steps(pinned, through, monkeypatch):
+    """As to a VAE. Only an operator can be run again, so the allocator has to fail first."""
+
+    def decodes():
+        try:
+            if through == "an operator":
+                torch.ones(4 * TABLE_BYTES, dtype=torch.uint8, device="cuda")
+            else:
+                torch.UntypedStorage(4 * TABLE_BYTES, device="cuda")
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    monkeypatch.setattr(Placement, "link", lambda _: (1e6, 0.0, 0.0))
+    model, outcomes = heavy(depth=10), []
+    with limited(9 * TABLE_BYTES):
+        pinned.apply(model, weights="auto", offload=False)
+        step_of(model)(), step_of(model)()
+        for _ in range(4):
+            step_of(model)()
+            outcomes.append(decodes())
+    assert (outcomes[0], outcomes[-1]) == (through == "an operator", True)
+
+
+def test_integrated_gpu_has_no_homes_in_ram(pinned, monkeypatch):
+    monkeypatch.setattr(device_for(pinned.device), "is_integrated", True)
+    model = Net()
+    pinned.apply(model, weights="auto")
+    assert homes_of(model) == []
+    pinned.apply(model)
+    assert differences(record_of(model), record_of(unmanaged())) == []
+    assert homes_of(model) == ["DISK"] * 2 * DEPTH
+
+
 def test_refusal_says_what_streaming_would_do_and_how_to_allow_it(pinned):
-    model = unmanaged()
-    for block in model.blocks:  # Or the weights would be nothing beside CUDA's context.
-        block.table = torch.nn.Parameter(torch.empty(2048, 4096, device="cuda"), False)
+    model = unmanaged(heavy)
     recoup.apply(model, budget=held_bytes(), weights="keep")
     with pytest.raises(
         recoup.BudgetError, match=r"would lower it to \d+\.\d+ .iB: pass weights='auto'"

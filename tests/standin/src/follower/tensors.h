@@ -27,6 +27,11 @@ template <class Change> c10::IValue map_tensors(const c10::IValue &value, Change
 inline char *address_of(const Tensor &t) {
     return (char *)t.storage().data() + t.storage_offset() * t.itemsize();
 }
+// A CUDA tensor may show host memory, but a kernel reaches that only if it is pinned.
+inline bool is_reachable(const Tensor &t) {
+    if (!t.is_cuda() || !t.numel() || !t.has_storage() || !t.storage().data()) return true;
+    return standin::contents(address_of(t)) != address_of(t) || standin::is_pinned(address_of(t));
+}
 inline bool is_hollow(const Tensor &t) {
     return t.is_cuda() && t.storage().nbytes() > standin::value_limit();
 }

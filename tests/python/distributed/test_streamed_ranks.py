@@ -5,10 +5,12 @@ import warnings
 import pytest
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import recoup
+from support.ranks import Ranks
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
@@ -31,7 +33,7 @@ def under_ddp(where, applied_first):
     seed = dist.get_rank()
     with place_named(where) as place:
         expected = train_on_own_data(DistributedDataParallel(nn.Sequential(unmanaged(seed=seed))))
-        model = Net(seed=seed)
+        model = Net(seed=seed) if applied_first else unmanaged(seed=seed)
         if applied_first:
             place.apply(model)
         wrapped = DistributedDataParallel(nn.Sequential(model))
@@ -39,14 +41,23 @@ def under_ddp(where, applied_first):
         return differences(train_on_own_data(wrapped), expected), handle.stats().streamed_bytes
 
 
-ON_GPU = [pytest.param(where, marks=pytest.mark.gpu) for where in GPU_PLACES]
+@pytest.fixture(scope="module")
+def gpu_ranks(tmp_path_factory):
+    """A forked process cannot use CUDA."""
+    pair = Ranks(tmp_path_factory.mktemp("ranks"), "spawn")
+    yield pair
+    pair.stop()
 
 
-@pytest.mark.parametrize("where", ["cpu", *ON_GPU])
-def test_ddp_trains_exactly(ranks, where):
-    expected = ([], (2 * DEPTH - 2) * BLOCK_BYTES)
-    for applied_first in (True, False) if where == "cpu" else (True,):
-        assert ranks.run(under_ddp, where, applied_first) == [expected] * 2
+@pytest.fixture(params=["cpu", *(pytest.param(p, marks=pytest.mark.gpu) for p in GPU_PLACES)])
+def run(request):
+    ranks = request.getfixturevalue("ranks" if request.param == "cpu" else "gpu_ranks")
+    return lambda function, *args: ranks.run(function, request.param, *args)
+
+
+@pytest.mark.parametrize("applied_first", [True, False])
+def test_ddp_trains_exactly(run, applied_first):
+    assert run(under_ddp, applied_first) == [([], (2 * DEPTH - 2) * BLOCK_BYTES)] * 2
 
 
 def after_broadcasts(where):
@@ -60,15 +71,14 @@ def after_broadcasts(where):
         return differences(record_of(model), record_of(unmanaged()))
 
 
-@pytest.mark.parametrize("where", ["cpu", *ON_GPU])
-def test_broadcast_reaches_streamed_weights(ranks, where):
-    assert ranks.run(after_broadcasts, where) == [[]] * 2
+def test_broadcast_reaches_streamed_weights(run):
+    assert run(after_broadcasts) == [[]] * 2
 
 
 def under_fsdp():
     def losses(model):
         for part in (*model.blocks, model):
-            fully_shard(part)
+            fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
         return {key: value for key, value in train_on_own_data(model).items() if "loss" in key}
 
     expected, model = losses(Net()), Net()

@@ -124,13 +124,13 @@ def test_larger_input_gets_its_room_before_it_runs(pinned):
 
 
 def test_step_that_is_tried_again_after_running_out_of_memory_streams(pinned):
-    model = unmanaged(heavy)
+    model = unmanaged(heavy, 12)
     handle = pinned.apply(model, weights="auto", device=None)
-    with leaving_free(BLOCK_BYTES // 2):
+    with leaving_free(TABLE_BYTES):
         with pytest.raises(torch.OutOfMemoryError):
-            step_of(model, 256)()
+            step_of(model, 2048)()
         for _ in range(3):
-            step_of(model, 256)()
+            step_of(model, 2048)()
             assert handle.stats().streamed_bytes > 0
 
 

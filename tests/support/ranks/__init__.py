@@ -28,9 +28,9 @@ class RankError(AssertionError):
 class Ranks:
     """After a failure the pair is replaced, as a collective may have been left half done."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, start_method="forkserver"):
         self._files = (folder / f"rendezvous-{number}" for number in itertools.count())
-        self._context = multiprocessing.get_context("forkserver")
+        self._context = multiprocessing.get_context(start_method)
         # Each new pair is forked from one process that has done the slow imports.
         self._context.set_forkserver_preload(["support.ranks.preload"])
         self._workers = []

@@ -1,5 +1,5 @@
 # Every target makes the virtual environment that it needs. Python 3.10 or later and a C compiler
-# are enough; the C unit tests also need cmocka and pkg-config, and the emulated GPU a C++ compiler.
+# are enough; the C unit tests also need cmocka and pkg-config, and the stand-in GPU a C++20 one.
 
 PYTHON ?= python3
 # Empty, to take the newest releases: make test CONSTRAINTS=
@@ -19,6 +19,7 @@ C_BUILD := build/c$(if $(SANITIZE),-$(subst $(comma),-,$(SANITIZE)))
 PIP_INSTALL := -m pip install $(if $(CONSTRAINTS),-c $(CONSTRAINTS))
 ENGINE_FILES := CMakeLists.txt $(shell find include src python/ext -name '*.[ch]')
 C_FILES := $(shell find include src python/ext tests/c examples bench -name '*.[ch]')
+STANDIN_FILES := $(shell find tests/standin/src -type f)
 FUZZ_SOURCES := tests/c/fuzz/profile.c tests/c/support/model.c \
 	src/base/error.c src/base/memory.c $(wildcard src/graph/*.c src/plan/*.c)
 HAVE_CMOCKA := $(shell pkg-config --exists cmocka 2>/dev/null && echo ON || echo OFF)
@@ -31,22 +32,28 @@ NO_CMOCKA := The C unit tests were SKIPPED: install cmocka and pkg-config \
 OFFLINE := build/offline
 ifeq ($(shell $(PYTHON) -c 'import importlib.util as u; print(bool(u.find_spec("torch")))'),True)
 GPU_NEEDS := $(OFFLINE)/.copied
-GPU_PYTHON := PYTHONPATH=$(abspath $(OFFLINE))$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+GPU_PYTHON := $(PYTHON)
+GPU_PATH := PYTHONPATH=$(abspath $(OFFLINE))$${PYTHONPATH:+:$$PYTHONPATH}
 GPU_TESTS ?= tests/python/test_cuda.py
 else
 GPU_NEEDS := test-c $(VENV)/.installed
 GPU_PYTHON := $(BIN)/python
-GPU_TESTS ?= -n $(JOBS)
+GPU_TESTS ?= tests/python
 endif
 
-.PHONY: demo test test-c test-long test-python test-cuda fuzz bench bench-simulated bench-cuda \
-	lint format clean
+STANDIN = env WERROR=$(WERROR) PYTHON=$(1) tests/standin/run
+# The Python $(1) on this machine's GPU, or without one on the stand-in.
+ON_GPU = $$($(1) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' && echo $(1) || \
+	{ echo "There is no GPU, so this runs on the stand-in." >&2; echo $(call STANDIN,$(1)); })
+
+.PHONY: demo test test-c test-long test-cpu test-gpu test-cuda fuzz bench bench-simulated \
+	bench-cuda lint format clean
 .DELETE_ON_ERROR:
 
 demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/recoup demo
 
-test: test-c test-python
+test: test-c test-cpu test-gpu
 	@[ $(HAVE_CMOCKA) = ON ] || echo "$(NO_CMOCKA)" >&2
 
 test-c: $(VENV)/.build-tools
@@ -74,14 +81,18 @@ build/fuzz/profile: $(FUZZ_SOURCES) $(filter %.h,$(C_FILES))
 		-fno-sanitize-coverage=trace-cmp -fno-sanitize-recover=all \
 		-Iinclude -Isrc -Itests/c $(FUZZ_SOURCES) -lm -o $@
 
-test-python: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS)
+test-cpu: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) -m 'not gpu' $(ARGS)
 
+test-gpu: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(call ON_GPU,$(BIN)/python) -m pytest -n $(JOBS) --device cuda $(ARGS)
+
+# In one process, so that it includes the tests that need the GPU to themselves.
 test-cuda: $(GPU_NEEDS)
-	@if ! $(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; \
-	then echo "No GPU: the tests run on the emulated one, and the rest is SKIPPED." >&2; \
-		$(GPU_PYTHON) -m pytest tests/python/test_cuda.py; \
-	else $(GPU_PYTHON) -m recoup check && $(GPU_PYTHON) -m pytest --device cuda $(GPU_TESTS); fi
+	python=$(call ON_GPU,$(GPU_PYTHON)); \
+	case $$python in *standin*) quick=--quick ;; *) quick= ;; esac; \
+	$(GPU_PATH) $$python -m recoup check $$quick && \
+	$(GPU_PATH) $$python -m pytest --device cuda $(GPU_TESTS)
 
 bench: $(VENV)/.installed
 	$(BIN)/python bench/frontier.py
@@ -91,7 +102,7 @@ bench-simulated: $(VENV)/.installed
 	$(BIN)/python bench/simulated.py $(SETUPS)
 
 bench-cuda: $(filter-out test-c,$(GPU_NEEDS))
-	$(GPU_PYTHON) bench/gpu.py $(ARGS)
+	$(GPU_PATH) $(GPU_PYTHON) bench/gpu.py $(ARGS)
 
 # The package for an interpreter that has torch already. It needs neither pip, CMake nor a network.
 $(OFFLINE)/.copied: $(OFFLINE)/_engine.abi3.so $(shell find python/recoup -name '*.py')
@@ -112,16 +123,19 @@ $(OFFLINE)/_engine.abi3.so: $(ENGINE_FILES)
 lint: $(VENV)/.linters
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES) $(STANDIN_FILES)
 	$(BIN)/mypy
 	$(CONFIGURE) -B build/lint -DCMAKE_BUILD_TYPE=Debug -DRECOUP_PYTHON=ON \
 		-DRECOUP_TESTS=$(HAVE_CMOCKA) -DPython_EXECUTABLE=$(BIN)/python
 	printf '%s\n' $(TIDY_FILES) | xargs -n 4 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/lint
+	flags=$$($(MAKE) -s -C tests/standin flags SITE=$$($(BIN)/python tests/standin/find_torch.py)); \
+	printf '%s\n' $(filter %.cpp,$(STANDIN_FILES)) | \
+		xargs -I {} -P $(JOBS) $(BIN)/clang-tidy --quiet {} -- $$flags
 
 format: $(VENV)/.linters
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(C_FILES)
+	$(BIN)/clang-format -i $(C_FILES) $(STANDIN_FILES)
 
 clean:
 	rm -rf build dist

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 # Read when CUDA starts, so it is set before torch is imported.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # transformers would fetch kernels for a GPU.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import torch
@@ -23,7 +25,9 @@ def pytest_addoption(parser):
         default="cpu",
         help="where tests that take `device` train; cuda leaves out tests that use no device",
     )
-    parser.addoption("--sweep", action="store_true", help="also run the tests marked `sweep`")
+    parser.addoption(
+        "--sweep", action="store_true", help="also run the tests marked `sweep` or `gpu_sweep`"
+    )
 
 
 def pytest_configure(config):
@@ -48,9 +52,11 @@ def _runs_on_gpu(item):
 
 
 def _is_selected(item):
-    if _is_marked(item, "sweep") and not item.config.getoption("--sweep"):
+    on_cpu = item.config.getoption("--device") == "cpu"
+    sweeps = ["sweep"] if on_cpu else ["sweep", "gpu_sweep"]
+    if _is_marked(item, *sweeps) and not item.config.getoption("--sweep"):
         return False
-    return item.config.getoption("--device") == "cpu" or _runs_on_gpu(item)
+    return on_cpu or _runs_on_gpu(item)
 
 
 @pytest.hookimpl(tryfirst=True)  # So that `-m` sees the marks that are added here.
@@ -60,6 +66,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("gpu")
     config.hook.pytest_deselected(items=[item for item in items if not _is_selected(item)])
     items[:] = filter(_is_selected, items)
+
+
+def pytest_collection_finish(session):
+    if session.config.getoption("--device") == "cuda":
+        gc.freeze()  # Or the collection in each `gpu` fixture would go through all of PyTorch.
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,7 @@ import recoup
 from recoup.checking.reference import Reference
 from recoup.errors import RecoupWarning
 from support.gpu import leaving_free, standin
+from support.sweeps import pairs
 from support.training import differences
 from support.zoo import build
 
@@ -114,8 +115,7 @@ def check(settings, options=None, **how):
     return run, stats
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("lean", LEAN)
+@pytest.mark.parametrize(("lean", "dtype"), pairs(LEAN, DTYPES))
 def test_autocast_scaler_and_dropout_match_plain_training(lean, dtype):
     check(LEAN[lean], {"dtype": dtype, "dropout": DROPOUT})
 

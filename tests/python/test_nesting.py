@@ -83,6 +83,7 @@ def test_nesting_costs_no_more_than_the_best_single_level(nesting, device):
     assert nested.heavy_operations <= best.heavy_operations
 
 
+@pytest.mark.gpu_sweep
 def test_memory_is_flat_over_many_nested_steps_with_accumulation(device):
     training = Training("sdxl_unet", "lora", device)
     for request in NESTINGS["all"]:

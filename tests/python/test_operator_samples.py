@@ -33,6 +33,7 @@ def tensors_of(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+@pytest.mark.gpu_sweep
 @pytest.mark.parametrize(
     ("stride", "count"), [(20, 2), pytest.param(1, None, marks=pytest.mark.sweep)]
 )

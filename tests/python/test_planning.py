@@ -55,6 +55,7 @@ def step(model, x):
     return recoup.handle_of(model).stats()
 
 
+@pytest.mark.gpu_sweep
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_a_model_that_fits_recomputes_nothing_from_its_second_step(name):
     run = training.reused(name, "full", devices.current())

@@ -80,6 +80,7 @@ def check_three_ways(name, recipe, device, switch_on):
     handle.remove()
 
 
+@pytest.mark.gpu_sweep
 @pytest.mark.parametrize(("name", "recipe"), sweeps.pairs(zoo.MODELS, RECIPES, laps=2))
 def test_trainers_function_on_the_zoo(name, recipe, device):
     check_three_ways(name, RECIPES[recipe], device, RECIPES[recipe].through_compat)

@@ -3,7 +3,12 @@
 import contextlib
 import functools
 import inspect
+import json
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -179,6 +184,17 @@ def test_remove_gives_torch_its_checkpoint_back():
     handle.remove()
     assert state() == (False, "forward")
     assert record(model, steps=1)[2] == 2
+
+
+def test_remove_leaves_torch_as_it_was(device):
+    script = Path(styles.__file__).parent / "scripts" / "changes_to_torch.py"
+    path = os.pathsep.join([str(script.parents[2]), *sys.path])
+    output = subprocess.check_output(
+        [sys.executable, script, str(device)], env=os.environ | {"PYTHONPATH": path}
+    )
+    changed = json.loads(output)
+    assert "torch.Tensor.data_ptr" in changed["in_forward"]
+    assert changed["after_remove"] == []
 
 
 def test_offload_wrapper_inside_a_block_hides_nothing_from_the_plan():

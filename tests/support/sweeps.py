@@ -3,7 +3,7 @@
 import pytest
 
 
-def pairs(rows, columns, *, laps=1):
+def pairs(rows, columns, *, laps=1, rest=pytest.mark.sweep):
     """Every pair. Those on `laps` diagonals always run, and they take in each row and column."""
     rows, columns = list(rows), list(columns)
     usual = {
@@ -12,7 +12,7 @@ def pairs(rows, columns, *, laps=1):
         for turn in range(max(len(rows), len(columns)))
     }
     return [
-        pytest.param(row, column, marks=() if (row, column) in usual else pytest.mark.sweep)
+        pytest.param(row, column, marks=() if (row, column) in usual else rest)
         for row in rows
         for column in columns
     ]

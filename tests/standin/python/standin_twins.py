@@ -93,7 +93,7 @@ def _scaled_dot_product_efficient_attention(
     q, k, v, bias, _, p=0.0, is_causal=False, *, scale=None
 ):
     out, sums, seed = _attend(q, k, v, bias, p, is_causal, scale)
-    return out, sums, seed, seed
+    return out, functional.pad(sums, (0, -sums.shape[-1] % 32), value=torch.inf), seed, seed
 
 
 @twin

@@ -90,7 +90,7 @@ test-gpu: $(VENV)/.installed
 # In one process, so that it includes the tests that need the GPU to themselves.
 test-cuda: $(GPU_NEEDS)
 	python=$(call ON_GPU,$(GPU_PYTHON)); \
-	case $$python in *standin*) quick=--quick ;; *) quick= ;; esac; \
+	case $$python in */run) quick=--quick ;; *) quick= ;; esac; \
 	$(GPU_PATH) $$python -m recoup check $$quick && \
 	$(GPU_PATH) $$python -m pytest --device cuda $(GPU_TESTS)
 
@@ -128,7 +128,7 @@ lint: $(VENV)/.linters
 	$(CONFIGURE) -B build/lint -DCMAKE_BUILD_TYPE=Debug -DRECOUP_PYTHON=ON \
 		-DRECOUP_TESTS=$(HAVE_CMOCKA) -DPython_EXECUTABLE=$(BIN)/python
 	printf '%s\n' $(TIDY_FILES) | xargs -n 4 -P $(JOBS) $(BIN)/clang-tidy --quiet -p build/lint
-	flags=$$($(MAKE) -s -C tests/standin flags SITE=$$($(BIN)/python tests/standin/find_torch.py)); \
+	flags=$$(make -s -C tests/standin flags SITE=$$($(BIN)/python tests/standin/find_torch.py)); \
 	printf '%s\n' $(filter %.cpp,$(STANDIN_FILES)) | \
 		xargs -I {} -P $(JOBS) $(BIN)/clang-tidy --quiet {} -- $$flags
 

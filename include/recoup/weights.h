@@ -111,6 +111,9 @@ RECOUP_API void recoup_group_free(recoup_group *group);
 RECOUP_API size_t recoup_group_bytes(const recoup_group *group);
 RECOUP_API size_t recoup_group_offset(const recoup_group *group, size_t home);
 
+/* How much of it has been fetched since it was made. Several models may share a window. */
+RECOUP_API uint64_t recoup_group_fetched_bytes(const recoup_group *group);
+
 /* A home has been written to in mid-pass, so what has been fetched of the group is out of date. */
 RECOUP_API void recoup_group_forget(recoup_group *group);
 

@@ -38,6 +38,8 @@ void rc_group_free(recoup_group *group) {
 
 size_t recoup_group_bytes(const recoup_group *group) { return group->room_bytes; }
 
+uint64_t recoup_group_fetched_bytes(const recoup_group *group) { return group->fetched_bytes; }
+
 size_t recoup_group_offset(const recoup_group *group, size_t home) {
     return group->members[home].offset;
 }

@@ -110,6 +110,7 @@ static recoup_status fill(recoup_window *window, size_t index, recoup_group *gro
     self->pass = window->pass;
     self->used_at = ++window->uses;
     window->fetched_bytes += group->weight_bytes;
+    group->fetched_bytes += group->weight_bytes;
     return RECOUP_OK;
 }
 

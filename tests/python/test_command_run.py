@@ -297,6 +297,23 @@ def test_helper_modules_are_not_taken_for_models(said_by, layout, tmp_path):
     assert re.search(r"Net: 3 backward passes.*streamed [\d.]*[1-9]", said)
 
 
+def test_each_model_is_given_its_own_streamed_bytes(said_by, tmp_path):
+    source = """
+        class Small(Net): pass
+        small, large = Small(), Net()
+        large.blocks.extend(Block() for _ in range(9))
+        for block in (*small.blocks, *large.blocks):
+            block.up, block.down = nn.Linear(16, 2**14).requires_grad_(False), nn.Linear(2**14, 16)
+        for _ in range(3):
+            backward(lambda x: large(small(x)))
+    """
+    said = said_by(source, "--weights", "stream", "--offload-dir", tmp_path)
+    streamed = dict(re.findall(r"  (\w+): .* streamed ([\d.]+) MiB", said))
+    # A block has 1.06 MiB of frozen weights, which come at most once in each direction.
+    assert 0 < float(streamed["Small"]) <= 6.4
+    assert 12 < float(streamed["Net"]) <= 25.5
+
+
 def test_compiled_checkpoints_are_taken_after_the_first_backward(said_by):
     said = said_by(
         """

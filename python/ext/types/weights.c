@@ -223,6 +223,10 @@ static PyObject *layout(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     return Py_BuildValue("nN", (Py_ssize_t)recoup_group_bytes(self->group), offsets);
 }
 
+static PyObject *fetched_bytes(PyObject *object, PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromUnsignedLongLong(recoup_group_fetched_bytes(((Group *)object)->group));
+}
+
 static PyObject *forget(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     const Group *self = (Group *)object;
     if (enter(self->window) < 0) return NULL;
@@ -251,8 +255,10 @@ int add_weight_types(PyObject *module) {
                                       {"clear", clear, METH_NOARGS, NULL},
                                       {"describe", describe, METH_NOARGS, NULL},
                                       {0}};
-    static PyMethodDef of_group[] = {
-        {"layout", layout, METH_NOARGS, NULL}, {"forget", forget, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef of_group[] = {{"layout", layout, METH_NOARGS, NULL},
+                                     {"fetched_bytes", fetched_bytes, METH_NOARGS, NULL},
+                                     {"forget", forget, METH_NOARGS, NULL},
+                                     {0}};
     if (add_simple_type(module, "recoup._engine.Window", sizeof(Window), window_new, window_dealloc,
                         of_window, &window_type) < 0 ||
         add_simple_type(module, "recoup._engine.Group", sizeof(Group), group_new, group_dealloc,

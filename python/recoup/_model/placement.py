@@ -164,12 +164,13 @@ class Placement:
 
     def _count_traffic(self) -> Traffic:
         window = self.weights.window
+        fetched_bytes = sum(block.fetched_bytes for block in self.weights.blocks)
         if window is None or window.is_inherited:
-            return Traffic()
+            return Traffic(fetched_bytes)
         with window.lock:
             about = window.native.describe()
         # A GPU's host runs ahead, so its waits say nothing. The plan's prediction has the device's.
-        return Traffic(about["fetched_bytes"], about["stall_seconds"] * window.device.is_host)
+        return Traffic(fetched_bytes, about["stall_seconds"] * window.device.is_host)
 
     # --- Between steps ---
 

@@ -30,6 +30,7 @@ class BlockWeights:
         #: Set while any block of its model is streamed.
         self.window: Window | None = None
         self.group: _engine.Group | None = None
+        self._earlier_fetched_bytes = 0
         self.room_bytes = 0
         self._offsets: Sequence[int] = ()
         self._taken: Taken | None = None
@@ -50,6 +51,11 @@ class BlockWeights:
     @property
     def is_in_forward(self) -> bool:
         return bool(self._taken) and private.backward_pass() < 0
+
+    @property
+    def fetched_bytes(self) -> int:
+        """In all steps so far."""
+        return self._earlier_fetched_bytes + (self.group.fetched_bytes() if self.group else 0)
 
     @property
     def streamed_bytes(self) -> int:
@@ -208,7 +214,8 @@ class BlockWeights:
 
     def attach(self, window: Window | None) -> None:
         if window is not self.window:
-            self.window, self.group = window, None
+            self._drop_group()
+            self.window = window
         if window is not None and self.group is None and self._weights:
             self.group = _engine.Group(window.native, tuple(w.home.native for w in self._weights))
             self.room_bytes, self._offsets = self.group.layout()
@@ -228,9 +235,13 @@ class BlockWeights:
                 ):
                     weight.home.give_up(weight.storage)
 
+    def _drop_group(self) -> None:
+        self._earlier_fetched_bytes, self.group = self.fetched_bytes, None
+
     def _set(self, weights: list[Weight]) -> None:
         if weights != self._weights:
-            self.group, self.room_bytes = None, 0
+            self._drop_group()
+            self.room_bytes = 0
         self._weights = weights
         for weight in weights:
             weight.home.on_write = weakref.WeakMethod(self._note_write_at_home)

@@ -1,7 +1,7 @@
 """What recoup makes of CUDA's counters, which are made up here, so that no GPU is needed."""
 
 import random
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -105,12 +105,17 @@ def room_on_80_gib(*, outside=0, fraction=1.0, **more):
         for name, gib in gibs.items()
     }
     stats |= {"num_alloc_retries": 0, "num_ooms": 0} | more
-    cuda = SimpleNamespace(
-        mem_get_info={1: ((66 - outside) * GIB, 80 * GIB)}.__getitem__,
-        memory_stats_as_nested_dict={1: stats}.__getitem__,
-        get_per_process_memory_fraction={1: fraction}.__getitem__,
-    )
-    return CudaMemory(cuda, 1).room()
+    # Its hook for garbage collections would outlive these answers.
+    with (
+        mock.patch("recoup._devices.cuda_memory.around_collections"),
+        mock.patch.multiple(
+            torch.cuda,
+            mem_get_info={1: ((66 - outside) * GIB, 80 * GIB)}.__getitem__,
+            memory_stats_as_nested_dict={1: stats}.__getitem__,
+            get_per_process_memory_fraction={1: fraction}.__getitem__,
+        ),
+    ):
+        return CudaMemory(1).room()
 
 
 def test_idle_cache_is_free_and_the_context_is_held():
@@ -142,7 +147,7 @@ def test_allocator_without_statistics_is_named(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", refuse)
     with pytest.raises(recoup.RecoupError, match="allocator that keeps statistics"):
-        read_counters(torch.cuda, 0)
+        read_counters(0)
 
 
 def test_cudas_kernel_settings_are_put_back_around_a_replay(monkeypatch):

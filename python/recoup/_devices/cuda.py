@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
 
 import torch
 
@@ -15,58 +14,49 @@ from .cuda_memory import CudaMemory
 from .device import Device, Room
 
 
-def _stream(cuda: Any, ordinal: int) -> int:
+def _stream(ordinal: int) -> int:
     """Asked at each use. In backward, autograd's thread has the stream of the forward."""
-    return int(cuda.current_stream(ordinal).cuda_stream)
+    return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
 class Cuda(Device):
-    """Asks everything through `cuda`, so that an emulation can stand in for `torch.cuda`.
-
-    An emulation's tensors lie on another `device`, the CPU or the meta device, and it is GPU 0.
-    """
-
     # The caching allocator rounds sizes up. What it loses in gaps is measured, by `cap_bytes`.
     extra_margin = total_margin = _engine.MARGINS["extra"]
     has_host_tier = True
 
-    def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
-        self.cuda = cuda
-        self.ordinal = device.index or 0
+    def __init__(self, device: torch.device) -> None:
+        self.ordinal = device.index
         nothing = torch.empty(0, device=device)  # This starts CUDA, and with it the counters.
         checksums.multipliers(device)  # Made now, so that no step is charged for them.
-        self.memory = CudaMemory(cuda, self.ordinal)
+        self.memory = CudaMemory(self.ordinal)
         self._models: weakref.WeakSet[object] = weakref.WeakSet()
         super().__init__(device, self.new_ledger(nothing))
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
         # The ledger must not refer back to the device: the collector cannot see into it.
-        meter, stream = self.memory.meter, functools.partial(_stream, self.cuda, self.ordinal)
-        return _engine.Ledger(
-            nothing, nothing.get_device(), self.ordinal, meter, stream, False, 0, 0, 0
-        )
+        meter, stream = self.memory.meter, functools.partial(_stream, self.ordinal)
+        return _engine.Ledger(nothing, self.ordinal, self.ordinal, meter, stream, False, 0, 0, 0)
 
     def stream(self) -> int:
-        return _stream(self.cuda, self.ordinal)
+        return _stream(self.ordinal)
 
     def name(self) -> str:
-        return str(self.cuda.get_device_name(self.ordinal))
+        return torch.cuda.get_device_name(self.ordinal)
 
     def generator(self) -> torch.Generator:
-        generator: torch.Generator = self.cuda.default_generators[self.ordinal]
-        return generator
+        return torch.cuda.default_generators[self.ordinal]
 
     def synchronize(self) -> None:
-        self.cuda.synchronize(self.ordinal)
+        torch.cuda.synchronize(self.ordinal)
 
     def is_capturing(self) -> bool:
-        return bool(self.cuda.is_current_stream_capturing())
+        return torch.cuda.is_current_stream_capturing()
 
     def room(self) -> Room:
         return self.memory.room()
 
     def allocated_bytes(self) -> int:
-        return int(self.cuda.memory_allocated(self.ordinal))
+        return torch.cuda.memory_allocated(self.ordinal)
 
     def total_bytes(self) -> int:
         return self.memory.total_bytes()
@@ -89,7 +79,7 @@ class Cuda(Device):
         return headroom.ceiling_bytes(room_bytes, seen.lean_bytes or 0, seen.lost_bytes)
 
     def out_of_memory_count(self) -> int:
-        return int(self.cuda.memory_stats_as_nested_dict(self.ordinal).get("num_ooms", 0))
+        return int(torch.cuda.memory_stats_as_nested_dict(self.ordinal).get("num_ooms", 0))
 
     def step_ended(self, peak_bytes: int) -> None:
         self.memory.step_ended(peak_bytes)

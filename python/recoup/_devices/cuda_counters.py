@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from ..errors import RecoupError
 
@@ -32,9 +34,9 @@ class Counters(NamedTuple):
         return self.reserved_bytes
 
 
-def read_counters(cuda: Any, index: int) -> Counters:
+def read_counters(index: int) -> Counters:
     try:
-        stats = cuda.memory_stats_as_nested_dict(index)
+        stats = torch.cuda.memory_stats_as_nested_dict(index)
     except RuntimeError as error:
         raise RecoupError(
             f"cannot read the memory of cuda:{index}: {error} recoup needs an allocator that keeps "

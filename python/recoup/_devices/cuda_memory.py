@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+import torch
 
 from .cuda_counters import Counters, Meter, read_counters
 from .device import Room, around_collections
@@ -59,10 +59,8 @@ class _Step:
 
 
 class CudaMemory:
-    """`cuda` is `torch.cuda`, or an emulation of it."""
-
-    def __init__(self, cuda: Any, index: int) -> None:
-        self._cuda, self._index = cuda, index
+    def __init__(self, index: int) -> None:
+        self._index = index
         self.headroom = Headroom()
         self._step: _Step | None = None
         self._meter = Meter(self._read)
@@ -76,11 +74,11 @@ class CudaMemory:
 
     def room(self) -> Room:
         """Free is also the idle cache, within `set_per_process_memory_fraction`."""
-        unused_bytes, total_bytes = self._cuda.mem_get_info(self._index)
+        unused_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
         now = self._read()
         outside_bytes = max(total_bytes - unused_bytes - now.reserved_bytes, 0)
         overhead_bytes = min(outside_bytes, _MOST_OVERHEAD_BYTES)
-        allowed_bytes = int(self._cuda.get_per_process_memory_fraction(self._index) * total_bytes)
+        allowed_bytes = int(torch.cuda.get_per_process_memory_fraction(self._index) * total_bytes)
         taken_bytes = min(now.allocated_bytes + now.private_bytes, now.reserved_bytes)
         return Room(
             held_bytes=taken_bytes + overhead_bytes,
@@ -89,7 +87,7 @@ class CudaMemory:
         )
 
     def total_bytes(self) -> int:
-        return int(self._cuda.mem_get_info(self._index)[1])
+        return int(torch.cuda.mem_get_info(self._index)[1])
 
     def start_afresh(self) -> None:
         """Before a model's first step. What an earlier peak has left in the cache would be split up
@@ -97,7 +95,7 @@ class CudaMemory:
         self.headroom, self._step = Headroom(), None
         now = self._read()
         if now.reserved_bytes - now.allocated_bytes - now.inactive_split_bytes > _STALE_CACHE_BYTES:
-            self._cuda.empty_cache()
+            torch.cuda.empty_cache()
 
     def cap_bytes(self, budget_bytes: int | None, reserve_bytes: int) -> int:
         room, now = self.room(), self._read()
@@ -126,7 +124,7 @@ class CudaMemory:
             self.headroom.note_ran_out(peak_bytes, step.cap_bytes)
         retried = step.latest.retries > step.start.retries or self._starves_the_driver(peak_bytes)
         if retried:  # Or the next step would begin among the segments that this one was left with.
-            self._cuda.empty_cache()
+            torch.cuda.empty_cache()
         self.headroom.note_finished(peak_bytes, step.reached_bytes, step.cap_bytes, retried=retried)
 
     def step_abandoned(self, out_of_memory: bool) -> None:
@@ -142,7 +140,7 @@ class CudaMemory:
 
     def _starves_the_driver(self, peak_bytes: int) -> bool:
         """Whether the cache has filled the device, where that of a lean plan might not have."""
-        unused_bytes, total_bytes = self._cuda.mem_get_info(self._index)
+        unused_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
         beyond_lean_bytes = peak_bytes - (self.headroom.lean_bytes or peak_bytes)
         return bool(unused_bytes < _DRIVERS_SHARE * total_bytes < beyond_lean_bytes)
 
@@ -152,7 +150,7 @@ class CudaMemory:
         return step
 
     def _read(self) -> Counters:
-        now = read_counters(self._cuda, self._index)
+        now = read_counters(self._index)
         if self._step is not None:
             self._step.see(now)
         return now

@@ -126,15 +126,6 @@ class Device:
     def name(self) -> str:
         return self.device.type
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.device == self.device
-
-    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device)
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.cpu()
-
     def generator(self) -> torch.Generator | None:
         """What its kernels draw from, unless they are given another."""
         return None

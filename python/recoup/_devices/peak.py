@@ -30,10 +30,10 @@ def measure_peak(device: torch.device | str = "cpu") -> Iterator[Peak]:
     # A tensor's device has an index, and making one starts CUDA.
     found, peak = device_for(torch.empty(0, device=device).device), Peak()
     if isinstance(found, Cuda):
-        found.cuda.reset_peak_memory_stats(found.ordinal)
+        torch.cuda.reset_peak_memory_stats(found.ordinal)
         before = found.allocated_bytes()
         yield peak
-        peak.bytes = found.cuda.max_memory_allocated(found.ordinal) - before
+        peak.bytes = torch.cuda.max_memory_allocated(found.ordinal) - before
     else:
         if not count_cpu_tensors():
             raise RecoupError(

@@ -17,9 +17,7 @@ class Rocm(Cuda):
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
         meter = self.memory.meter
-        return _engine.Ledger(
-            nothing, nothing.get_device(), self.ordinal, meter, None, True, 0, 0, 0
-        )
+        return _engine.Ledger(nothing, self.ordinal, self.ordinal, meter, None, True, 0, 0, 0)
 
     def tier(self, folder: str | None, capacity_bytes: int | None) -> Tier:
         raise RecoupError(

@@ -183,4 +183,4 @@ def _bytes_on(tensor: Tensor, device: Device) -> int:
     if nn.parameter.is_lazy(tensor):
         return 0
     leaves = subclasses.plain_leaves(tensor) or [tensor]
-    return sum(t.numel() * t.itemsize for t in leaves if device.holds(t))
+    return sum(t.numel() * t.itemsize for t in leaves if t.device == device.device)

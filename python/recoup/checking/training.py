@@ -45,7 +45,7 @@ class Training:
         with device.device:
             self.model = VideoTransformer(shape, dtype)
         for parameter in self.model.parameters() if on_host else ():
-            parameter.data = device.to_host(parameter.data)
+            parameter.data = parameter.data.cpu()
         self._trained = [p for p in self.model.parameters() if p.requires_grad]
 
     def outcome(self, seed: int) -> list[Tensor]:
@@ -53,7 +53,7 @@ class Training:
         loss = self._step(self._batch(seed))
         results = [loss, *(p.grad for p in self._trained if p.grad is not None)]
         self.model.zero_grad()
-        return [self.device.to_host(result) for result in results]
+        return [result.cpu() for result in results]
 
     def measure(
         self, steps: int, timed_steps: int, update: Callable[[], object] | None = None
@@ -79,7 +79,7 @@ class Training:
 
     def fine_tune(self, steps: int, timed_steps: int) -> Cost:
         """Puts the weights back afterwards, so that outcomes can still be compared."""
-        initial = [self.device.to_host(p.detach()).clone() for p in self._trained]
+        initial = [p.detach().to("cpu", copy=True) for p in self._trained]
         try:
             return self.measure(steps, timed_steps, torch.optim.AdamW(self._trained, lr=1e-4).step)
         finally:

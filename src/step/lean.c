@@ -111,6 +111,11 @@ static recoup_status choose_for_budget(recoup_tape *call) {
     RC_TRY(rc_decide_rerun(
         call, rerun.option && is_pressed && tape->may_rerun &&
                   rc_rerun_pays((int64_t)rerun.peak_bytes, (int64_t)replayed.peak_bytes)));
+    /* A re-run holds all that the call saves at once. Where that cannot fit, shedding must not
+     * resort to it for the few bytes that replays need. */
+    if (limit_bytes && rerun.option && rerun.peak_bytes > replayed.peak_bytes &&
+        call->entry_level_bytes + rerun.option->backward_peak_bytes > limit_bytes)
+        call->tape.can_rerun_later = false;
     const rc_option *chosen = tape->rerun && rerun.option ? rerun.option : replayed.option;
     return chosen ? rc_guide_set(&call->lean, program, chosen->fates, chosen->rerun) : RECOUP_OK;
 }

@@ -225,6 +225,6 @@ def _tiers_for(device: Device, settings: Settings) -> list[Tier]:
     folder = settings.offload_dir
     if folder is None and offloads_always and device.is_host:
         folder = tempfile.gettempdir()
-    if folder is not None and settings.disk_budget != 0 and device.has_data:
+    if folder is not None and settings.disk_budget != 0:
         tiers.append(device.tier(folder, settings.disk_budget))
     return tiers

@@ -11,7 +11,7 @@ from ..errors import ArgumentError
 from ..profiles import Policy
 from .clips import Clip
 from .longest import Lengths
-from .sketch import agree, long_lists
+from .sketch import MOST_NOISE_BYTES, agree, long_lists
 from .traced import Trace, Training
 from .video_model import VideoModel
 
@@ -55,11 +55,10 @@ class Job:
             {geometry.length_of(self.latent): self.traced},
             model.most_length,
         )
-        frames = {}
+        # An answer must still fit when it is asked for, and then traced as a whole.
+        frames, doubt_bytes = {}, MOST_NOISE_BYTES * self.is_sketched
         for name in ("auto", "full", "none"):
-            # The allocator's gaps vary from one length to the next, so an answer is traced too.
-            checks = 1 if self.is_sketched and name != "auto" else 3
-            length = lengths.longest(Policy(name), checks, checks_next=not self.is_sketched)
+            length = lengths.longest(Policy(name), doubt_bytes, checks_next=not self.is_sketched)
             frames[name] = model.clip_of(latent_of(length)).frames if length else 0
         return frames
 

@@ -31,18 +31,22 @@ class Lengths:
             if len(self._traces) < 2 and length <= most and length not in self._traces:
                 self._trace(length)
 
-    def longest(self, policy: Policy, checks: int, *, checks_next: bool = False) -> int:
-        """0 if nothing fits. Up to `checks` answers are traced too, and corrected by that.
+    def longest(self, policy: Policy, doubt_bytes: int, *, checks_next: bool) -> int:
+        """That leaves `doubt_bytes` to spare, or 0.
 
-        With `checks_next`, so is the length after an answer.
+        The answer is traced too, and with `checks_next` so is the length after it.
         """
-        length = greatest(lambda n: self._at(n).spare_bytes(policy), list(self._traces), self._most)
-        wanted = range(length, min(length + checks_next, self._most) + 1)
-        doubtful = [each for each in wanted if each and each not in self._traces]
-        if not checks or not doubtful:
-            return length
-        self._trace(doubtful[0])
-        return self.longest(policy, checks - 1, checks_next=checks_next)
+
+        def spare_bytes(length: int) -> int:
+            return self._at(length).spare_bytes(policy) - doubt_bytes
+
+        while True:
+            length = greatest(spare_bytes, list(self._traces), self._most)
+            wanted = range(length, min(length + checks_next, self._most) + 1)
+            doubtful = [each for each in wanted if each and each not in self._traces]
+            if not doubtful:
+                return length
+            self._trace(doubtful[0])
 
     def _trace(self, length: int) -> Trace:
         self._traces[length] = self._trace_at(length)

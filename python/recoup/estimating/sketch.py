@@ -19,7 +19,7 @@ from .weights import total_bytes
 #: A list keeps the blocks up to this one, which is repeated, and its last.
 _REPEATED = 2
 _LEAST_BLOCKS = 8
-_MOST_NOISE_BYTES = 2**24
+MOST_NOISE_BYTES = 2**24
 _FORWARD = ("forward_level_bytes", "after_forward_bytes")
 _BACKWARD = ("backward_level_bytes", "after_backward_bytes")
 
@@ -44,7 +44,7 @@ def agree(sketched: Trace, whole: Trace) -> bool:
         return [traced.held_bytes, *(size for column in columns for size in column)]
 
     # A few small tensors stay longer in some calls than in others.
-    noise_bytes = min(0.01 * max(whole.step.calls["after_backward_bytes"]), _MOST_NOISE_BYTES)
+    noise_bytes = min(0.01 * max(whole.step.calls["after_backward_bytes"]), MOST_NOISE_BYTES)
     return sketched.step.calls["graph"] == whole.step.calls["graph"] and all(
         abs(a - b) <= noise_bytes for a, b in zip(sizes(sketched), sizes(whole), strict=True)
     )

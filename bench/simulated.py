@@ -126,6 +126,7 @@ def fine_tune(case: Case, *flags: str, verbose: bool) -> dict:
     """In a process of its own, which starts with an empty allocator."""
     environment = {k: v for k, v in os.environ.items() if not k.endswith("_ALLOC_CONF")}
     environment |= {"PYTHON": sys.executable, "STANDIN_CARD": case.gpu, "OMP_NUM_THREADS": "1"}
+    environment |= {"HF_HUB_OFFLINE": "1"}  # Some libraries ask the hub when they are imported.
     environment |= {"PYTORCH_CUDA_ALLOC_CONF": case.allocator} if case.allocator else {}
     command = [BENCH.parent / "tests/standin/run", "--hollow", BENCH / "fine_tune.py"]
     done = subprocess.run(

@@ -13,7 +13,7 @@ from torch import nn
 import recoup
 from recoup._devices import expandable_segments
 from recoup._pytorch import allocator_settings
-from support.gpu import release_memory, run_on_standin
+from support.gpu import limited, release_memory, run_on_standin
 
 VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 ON, OFF = "expandable_segments:True", "expandable_segments:False"
@@ -132,6 +132,16 @@ def test_settings_that_the_user_makes_in_the_process_prevail(untouched, settings
     assert allocator_settings.read() == settings
     handle.remove()
     assert allocator_settings.read() == settings
+
+
+def test_they_wait_until_there_is_room_for_their_pages(untouched):
+    model = blocks("cuda")
+    handle = recoup.apply(model, blocks=nn.Linear)
+    for room_bytes, is_on in ((2**29, False), (2**31, True)):
+        with limited(room_bytes):
+            model(torch.ones(4, 64, device="cuda")).sum().backward()
+            assert is_expandable(large()) is is_on
+    handle.remove()
 
 
 def test_they_stay_off_under_wsl(untouched, monkeypatch):

@@ -30,10 +30,7 @@ def test_the_peak_of_full_checkpointing_is_enough_and_is_not_met_by_staying_lean
 
 @pytest.mark.parametrize("settings", [{}, {"offload": False}], ids=["host_tier", "no_tier"])
 @pytest.mark.parametrize("seed", [2, 3])
-def test_a_gpu_of_just_that_size_is_enough(seed, settings, gpu, request):
-    if (seed, settings) == (3, {}):
-        reason = "gaps take half of this card of four pages, in a step with five new shapes"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
+def test_a_gpu_of_just_that_size_is_enough(seed, settings, gpu):
     assert irregular.on_gpu(irregular.draw(seed, steps=12), **settings).faults == {}
 
 

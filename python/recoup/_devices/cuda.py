@@ -63,7 +63,7 @@ class Cuda(Device):
 
     def acquire(self, client: object) -> None:
         if not self.is_capturing():
-            expandable_segments.acquire(client)
+            expandable_segments.acquire(client, lambda: self.room().free_bytes)
 
     def release(self, client: object) -> None:
         expandable_segments.release(client)

@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -24,6 +25,8 @@ _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ON, _OFF = "expandable_segments:True", "expandable_segments:False"
 #: Unlike any text that a user would give, so that a later setting of theirs is told from it.
 _ON_BY_RECOUP = f"{_ON},{_ON}"
+#: They grow by pages of 20 MiB. In less room, the pages' unused ends cost more than gaps would.
+LEAST_ROOM_BYTES = 2**30
 #: They need the driver's virtual memory management (attribute 102), which virtual GPUs may lack.
 _LACKS_SUPPORT = 3
 _ASK_DRIVER = f"""
@@ -45,13 +48,16 @@ def prefer_in_environment() -> None:
         os.environ[_VARIABLES[0]] = _ON
 
 
-def acquire(user: object) -> None:
+def acquire(user: object, free_bytes: Callable[[], int]) -> None:
     """Before a step. Any setting of the allocator that the user has made prevails.
 
     What was allocated earlier stays in ordinary segments, and so can still be sent to other
     processes, which for expandable ones needs a system call that containers often forbid.
     """
     if user in _users:
+        return
+    if free_bytes() < LEAST_ROOM_BYTES:
+        _undo_if_unused()
         return
     _users.add(user)
     if torch.version.cuda and _users_settings() is None and _are_supported():
@@ -60,12 +66,8 @@ def acquire(user: object) -> None:
 
 
 def release(user: object) -> None:
-    if user not in _users:
-        return
-    _users.remove(user)
-    if not _users and _is_native() and allocator_settings.read() == _ON_BY_RECOUP:
-        allocator_settings.write(_OFF)
-        allocator_settings.write("")
+    _users.discard(user)
+    _undo_if_unused()
 
 
 def would_be_on() -> bool:
@@ -75,6 +77,12 @@ def would_be_on() -> bool:
         return torch.version.hip is None and _are_supported() is not False
     choices = re.findall(r"expandable_segments\s*:\s*(\w+)", settings)
     return choices[-1:] == ["True"] and "cudaMallocAsync" not in settings
+
+
+def _undo_if_unused() -> None:
+    if not _users and _is_native() and allocator_settings.read() == _ON_BY_RECOUP:
+        allocator_settings.write(_OFF)
+        allocator_settings.write("")
 
 
 def _is_native() -> bool:

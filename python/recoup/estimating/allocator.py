@@ -40,4 +40,6 @@ ORDINARY = Gaps(
 def gaps_on(machine: Machine, *, may_expand: bool = True) -> Gaps:
     if not machine.is_gpu:
         return NO_GAPS
+    room_bytes = machine.memory_bytes - machine.overhead_bytes
+    may_expand &= room_bytes >= expandable_segments.LEAST_ROOM_BYTES
     return EXPANDABLE if may_expand and expandable_segments.would_be_on() else ORDINARY

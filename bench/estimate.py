@@ -11,6 +11,7 @@ python bench/estimate.py weights     at its usual size, with streamed weights an
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import os
@@ -85,16 +86,28 @@ def targets() -> bool:
 
 def table() -> bool:
     """A cell is the time against full checkpointing, in bold if that does not fit."""
-    for number, model in enumerate(TABLE_MODELS.values()):
-        machines = (f"--gpu {gpu} --ram {ram}" for gpu, ram in TABLE_RAM.items())
-        results = [estimated(f"{model} --lora 32 {machine}") for machine in machines]
-        if not number:
-            names = " | ".join(result["gpu"] for result in results)
-            print(f"| model | clip | {names} |\n{'|---' * (2 + len(results))}|")
-        cells = [f"`{model.split()[0]}`", "{frames} x {height}x{width}".format(**results[0])]
-        for auto, full in ((r["policies"]["auto"], r["policies"]["full"]) for r in results):
-            ratio = f"{auto['seconds'] / full['seconds']:.2f}"
-            cells.append("no" if not auto["fits"] else ratio if full["fits"] else f"**{ratio}**")
+    from recoup import cli
+    from recoup.commands.estimate import asked_clip, build_model, training_of
+    from recoup.estimating.estimate import summarise
+    from recoup.estimating.machines import find
+
+    gc.disable()  # Traces make millions of objects and little garbage.
+    names = " | ".join(find(gpu).name for gpu in TABLE_RAM)
+    print(f"| model | clip | {names} |\n{'|---' * (2 + len(TABLE_RAM))}|")
+    for flags in TABLE_MODELS.values():
+        lines = [
+            f"estimate --model {flags} --lora 32 --gpu {gpu} --ram {ram}"
+            for gpu, ram in TABLE_RAM.items()
+        ]
+        jobs = [cli.build_parser().parse_args(line.split()) for line in lines]
+        model = build_model(jobs[0], jobs[0].lora)
+        latent = model.latent_of(asked_clip(jobs[0], model))
+        cells = [f"`{model.name}`", "{} x {}x{}".format(*model.clip_of(latent))]
+        for job in jobs:
+            policies = summarise(model.trace(latent, 1, training_of(job)), None, None).policies
+            auto, full = policies["auto"], policies["full"]
+            ratio = f"{auto.seconds / full.seconds:.2f}"
+            cells.append("no" if not auto.fits else ratio if full.fits else f"**{ratio}**")
         print(f"| {' | '.join(cells)} |", flush=True)
     return True
 
@@ -174,8 +187,6 @@ def accuracy(lora: bool) -> bool:
 
 def weights(kinds: list[str], is_small: bool) -> bool:
     """Peaks here count the weights in memory too."""
-    import gc
-
     import torch
 
     import quantized

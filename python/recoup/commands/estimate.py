@@ -131,8 +131,7 @@ def execute(args: argparse.Namespace) -> int:
     training = training_of(args)
     policy_arguments = _replanning.policy_arguments(args)
     model = build_model(args, args.lora)
-    standard = model.standard_clip
-    asked = Clip(args.frames or standard.frames, *(args.size or standard[1:]))
+    asked = asked_clip(args, model)
     traced, job = Job(model, model.latent_of(asked), args.batch_size, training).checked()
     result = summarise(traced, *policy_arguments)
     if args.save_profile is not None:
@@ -154,6 +153,11 @@ def execute(args: argparse.Namespace) -> int:
     if frames:
         print(_describe_longest(frames, job.clip))
     return 0
+
+
+def asked_clip(args: argparse.Namespace, model: VideoModel) -> Clip:
+    standard = model.standard_clip
+    return Clip(args.frames or standard.frames, *(args.size or standard[1:]))
 
 
 def _dtype(args: argparse.Namespace) -> torch.dtype:

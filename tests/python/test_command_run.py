@@ -239,6 +239,12 @@ def test_spawned_ranks_are_managed_and_only_the_first_speaks(said_by, tmp_path):
     assert UNUSED not in said
 
 
+def test_a_forked_child_does_not_repeat_the_summary(said_by):
+    said = said_by("import os\nbackward(net := Net())\nif os.fork(): assert os.wait()[1] == 0")
+    assert said.count("summary") == 1
+    assert UNUSED not in said
+
+
 def test_a_command_that_starts_python_is_reached(tmp_path, monkeypatch):
     (tmp_path / "train.py").write_text(MODEL + "backward(Net())")
     (tmp_path / "start").write_text(

@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -54,8 +54,6 @@ class _Taken:
     name: str
     read_stats: weakref.WeakMethod[Callable[[], statistics.Stats | None]]
     stats: statistics.Stats | None = None
-    #: A process that is forked from this one leaves the summary to this one.
-    process: int = field(default_factory=os.getpid)
     #: One, for a model that was found only after it had trained.
     earlier_passes: int = 0
     optimizer_steps: int = 0
@@ -124,6 +122,12 @@ class Adoption:
         if self._settings.weights == "stream" or self._settings.device is not None:
             before_large_moves(self._manage)
         TrainingEvents(self._after_backward, self._after_update).begin()
+        os.register_at_fork(after_in_child=self._forget_training)
+
+    def _forget_training(self) -> None:
+        """In a forked child. What happened before the fork is for the parent to tell."""
+        self._taken.clear()
+        self._has_run_backward = False
 
     def end(self) -> None:
         self._refresh()
@@ -131,9 +135,11 @@ class Adoption:
         has_crashed = hasattr(sys, "last_value")
         if self._has_run_backward and not (self._optimizers or self._taken or has_crashed):
             self._say_if_idle()
-        if taken := [str(taken) for taken in self._taken if taken.process == os.getpid()]:
+        if self._taken:
             missed = (f"{name}: not managed" for name in self._missed.values())
-            self._say("\n  ".join([f"summary, with {self._terms}", *taken, *missed]))
+            self._say(
+                "\n  ".join([f"summary, with {self._terms}", *map(str, self._taken), *missed])
+            )
 
     def _intercept(self, class_name: str, method: str, library: ModuleType) -> None:
         base = getattr(library, class_name)

@@ -29,7 +29,13 @@ static recoup_id add_value(rc_tape *tape, recoup_value value) {
     bool is_guided = rc_tape_is_guided(tape, id);
     value.last_use_at = value.born_at;
     value.first_use_at = value.dies_at = NOT_YET;
-    if (is_guided && value.maker == RECOUP_NONE)
+    /* What one call of a program finds shared is taken to be shared in all. That suits the text,
+     * but not the hidden state, which comes first: a few blocks may get one that another got too.
+     */
+    bool is_hidden_state = id == 0 && (value.flags & RECOUP_ARGUMENT);
+    if (is_hidden_state && (value.flags & RECOUP_SHARED))
+        tape->signature = rc_mix(tape->signature, RECOUP_SHARED);
+    if (is_guided && value.maker == RECOUP_NONE && !is_hidden_state)
         value.flags |= tape->guide.program->graph.values[id].flags & RECOUP_SHARED;
     tape->graph.values[id] = value;
     tape->cells.count++;

@@ -3,7 +3,6 @@
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -108,21 +107,17 @@ def test_saved_weight_keeps_its_class_and_attributes(kind, settings):
 
 
 drops_out = function_of(lambda x, _: F.dropout(x, 0.3))
-scales_at_random = function_of(lambda x, _: x * np.random.rand())
 REPLAYED = {
     "pointer": lambda b, x: NumpyTanh.apply(x),
     "quantised": lambda b, x: QuantisedLinear.apply(x, b.frozen),
     "side_output": lambda b, x: Normalise.apply(x)[0],
     "dropout": lambda b, x: drops_out(x, None),
-    "python_random": lambda b, x: scales_at_random(x, None),
 }
 
 
 @pytest.mark.parametrize("name", REPLAYED)
 def test_function_is_replayed_and_its_block_is_not_run_again(name):
-    np.random.seed(0)
     expected, _ = record_of(REPLAYED[name], frozen=WEIGHTS["attribute"])
-    np.random.seed(0)
     record, stats = record_of(REPLAYED[name], {"policy": "full"}, frozen=WEIGHTS["attribute"])
     assert differences(record, expected) == []
     assert (stats.kept_bytes, stats.rerun_calls) == (DEPTH * sample().nbytes, 0)

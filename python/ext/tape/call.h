@@ -113,7 +113,8 @@ void call_end_replays(Call *call);
 PyObject *call_dispatch(Call *call, const operator_info *info, PyObject *args, PyObject *kwargs);
 
 /* Records `runner(*tensors)` as one operation, which `forward()` performs this time. That gives
- * a pair of lists, what the Function returned and what it saved, and `runner` both in one. */
+ * three lists: what the Function returned, what it saved, and the arguments that it wrote to.
+ * `runner` gives the first two in one. */
 PyObject *call_function(Call *call, const operator_info *info, PyObject *forward, PyObject *runner,
                         PyObject *tensors, double flops_per_element);
 

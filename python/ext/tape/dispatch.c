@@ -243,9 +243,12 @@ static int audit(dispatched *p) {
     PyObject *args = replay_arguments(p);
     if (!args) return -1;
     PyObject *kwargs = p->kwargs ? p->kwargs : Py_None;
-    PyObject *is_foreign = p->info->traits & (IS_FUNCTION | IS_DECLARED) ? Py_True : Py_False;
-    do p->audited = METHOD(call, audit, p->runner, args, kwargs, written_tensor(p), is_foreign);
+    PyObject *traits = PyLong_FromUnsignedLong(p->info->traits);
+    do
+        p->audited =
+            traits ? METHOD(call, audit, traits, p->runner, args, kwargs, written_tensor(p)) : NULL;
     while (!p->audited && ledger_sheds_for_retry(call->ledger));
+    Py_XDECREF(traits);
     Py_DECREF(args);
     return p->audited ? 0 : -1;
 }
@@ -559,16 +562,35 @@ static bool may_retry(const dispatched *p) {
     return !may_have_drawn || take_nothing(METHOD0(p->runner, rewind)) == 0;
 }
 
+/* The bytes as they were are gone, so whatever needs them has to make them again. */
+static int note_past_writes(Call *call, PyObject *tensors) {
+    for (Py_ssize_t i = 0; i < PyList_Size(tensors); i++) {
+        operand found;
+        int status = operand_read(call, PyList_GetItem(tensors, i), &found);
+        if (status > 0 && !found.weight) {
+            storage_info *storage = &call->storages.at[found.storage];
+            storage->version = RC_MAX(storage->version, tensor_version(found.tensor));
+            call->has_effects |= !storage->is_made_here; /* a re-run would write to it again */
+            status = operand_overwrite(call, &found, RECOUP_WROTE);
+        }
+        operand_clear(&found);
+        if (status < 0) return -1;
+    }
+    return 0;
+}
+
 static PyObject *run_and_report(dispatched *p, bool wanted) {
     Call *call = p->call;
     PyObject *result = run(p);
     while (!result && may_retry(p)) result = run(p);
     if (!result) report_failure(p);
-    if (result && p->forward) p->returned_count = PyList_Size(PyTuple_GetItem(result, 0));
+    PyObject *written = result && p->forward ? PyTuple_GetItem(result, 2) : NULL;
+    if (written) p->returned_count = PyList_Size(PyTuple_GetItem(result, 0));
+    if (written && PyList_Size(written)) p->replayable = false;
     int32_t holds = call->hold_count;
     PyObject *tensors = result ? PyList_New(0) : NULL;
     if (!tensors || flatten_result(result, tensors) < 0 || report(p, tensors) < 0 ||
-        (wanted && keep_for_replay(p) < 0))
+        (wanted && keep_for_replay(p) < 0) || (written && note_past_writes(call, written) < 0))
         Py_CLEAR(result);
     if (result && call->hold_count != holds && call->outputs.count &&
         call->outputs.at[0].reusable && reuse_note(call, p->heavy_number, p->args, result) < 0)

@@ -33,6 +33,8 @@ class Trait(enum.IntFlag):
     IS_FUNCTION = 2048
     LEAVES_PADDING = 4096
     WRITES_EARLY = 8192
+    #: Not PyTorch's own, so it may leave a result unwritten.
+    IS_FOREIGN = IS_FUNCTION | IS_DECLARED
 
 
 class Kind(enum.IntEnum):

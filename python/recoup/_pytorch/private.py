@@ -114,6 +114,11 @@ def cuda_autocast_operators() -> frozenset[str]:
     return frozenset(name[6:].partition(".")[0] for name in names if name.startswith("aten::"))
 
 
+def is_inside_operator() -> bool:
+    """Whether this is the Python kernel of an operator, which runs below autograd."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality))
+
+
 def has_function_modes() -> bool:
     """Other than the one behind `torch.set_default_device`, which outlasts a step."""
     return bool(_C._len_torch_function_stack()) and any(
@@ -335,6 +340,7 @@ ATTENTION_SETTINGS: Sequence[Setting] = _flags(
 
 #: Sets what compiles the frames that start from now on, None for nothing, and returns the last.
 set_frame_compiler: Callable[[Any], Any] = _FRAMES.set_eval_frame
+FRAME_COMPILER_FILE = "/torch/_dynamo/convert_frame.py"
 COMPILED_CALL = "_compiled_call_impl"
 CALL_WITH_HOOKS = "_call_impl"
 _WHY_NOT_TRACED = (

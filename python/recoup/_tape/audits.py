@@ -16,7 +16,8 @@ class Audits:
     def __init__(self, verify: str) -> None:
         self.verify = verify
         self.verdicts: dict[Any, Any] = {}
-        #: For each `autograd.Function` and its arguments; None if it cannot be replayed.
+        #: For each `autograd.Function` and its arguments: None if it cannot be replayed, or a
+        #: number while that many more calls may be watched.
         self.functions: weakref.WeakKeyDictionary[type, dict[object, Any]] = (
             weakref.WeakKeyDictionary()
         )

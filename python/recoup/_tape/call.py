@@ -28,6 +28,7 @@ from .global_state import Autocast, KernelSettings
 from .habits import Habits
 from .mode import outer_modes
 from .origins import LIBRARY_FOLDERS, Notes
+from .random_state import RandomState
 from .repeat import Results
 from .rerun import Rerun
 from .standby import Standby
@@ -86,6 +87,7 @@ class Call(_engine.Call):
         self.modes = outer_modes()
         self.settings = KernelSettings(device.kernel_settings)
         self.again: Rerun | None = None
+        self.random_state: RandomState | None = None
         self.notes: Notes | None = None
         self.streamed: StreamedWeights | None = owner.weights
         #: Whatever has to live as long as the tape.
@@ -117,13 +119,16 @@ class Call(_engine.Call):
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
         is_alone = not (communicates or self._habits.nested_units)
         standby, self._standby = self._standby, None
-        if falls_back and not self._habits.falls_back:
+        if self.random_state is not None:
+            self.random_state.finish(self._habits.draws_from)
+        if fills_cache := falls_back and not self._habits.falls_back:
+            self._habits.fills_cache = True
             self.audits.warn_of_slower_way(self.owner.title, "cache", messages.FILLS_CACHE)
         pytorch_would = self.is_checkpointed or self.holds_checkpoint
         if standby is not None and (
             falls_back or pytorch_would or (is_alone and not wrote_argument)
         ):
-            standby.finish()
+            standby.finish(fills_cache=fills_cache)
             if is_alone and self.expects_no_extension and extensions.may_write_unseen():
                 self.stand_by(standby, falls_back := True)  # It has loaded one, so nothing checked.
         else:
@@ -231,20 +236,19 @@ class Call(_engine.Call):
     @private.untraced
     def audit(
         self,
+        traits: int,
         runner: Callable[..., Any],
         args: list[Any],
         kwargs: dict[str, Any] | None,
         written: Tensor | None,
-        is_foreign: bool,
     ) -> list[object]:
-        """Replays an operation before it runs: the checksums of what it wrote, then returned.
-
-        `is_foreign` says that it is not PyTorch's own, and so may leave a result unwritten.
-        """
+        """Replays an operation before it runs: the checksums of what it wrote, then returned."""
         if self.settings.have_changed():  # Replays run under those that the block began with.
             return []
         unseen = private.no_dispatch() if self.modes else contextlib.nullcontext()
         with unseen, private.no_autocast():
+            if traits & operators.Trait.IS_FUNCTION:  # It may write to any of them.
+                args = list(map(storages.copy_view, args))
             if written is not None:
                 copy = storages.copy_storage(written)
                 args = [_moved(argument, written, copy) for argument in args]
@@ -257,7 +261,7 @@ class Call(_engine.Call):
             first = None if written is None else self.storage_checksum(copy)
             results = _engine.flatten(results)
             found = [first, *map(self.storage_checksum, results)]
-            if is_foreign:
+            if traits & operators.Trait.IS_FOREIGN:
                 storages.scramble_after_freeing(results)
             return found
 
@@ -353,6 +357,9 @@ class Call(_engine.Call):
         problem, self._problem = self._problem, ""
         if cause is not None and problem == "unread":
             raise cause
+        if cause is not None and not problem and self.random_state is not None:
+            # A re-run has differed. Perhaps the block draws in a way that its code did not show.
+            self._habits.draws_from |= self.random_state.claim_doubtful()
         ways = [self._habits.needs_hooks]
         if cause is not None and standby.has_module and not self._habits.needs_hooks:
             ways.append(True)

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from .. import _engine
 from .._pytorch import checkpointing, private, subclasses, trees
 from .._pytorch.operators import Description, Kind, Trait, describe
+from . import random_state
+from .argument_writes import ArgumentWrites
 from .arguments import with_tensors, without_tensors
 from .call import Call, current
 from .global_state import GlobalState
@@ -25,6 +27,7 @@ from .module_state import ModuleState
 #: Their Functions manage the graph, weights or compiled code, and compute nothing themselves.
 _FRAMEWORKS = ("torch.", "recoup.", "deepspeed.")
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, slice)
+_MOST_WATCHED_CALLS = 64
 #: What a Function returned, and what it saved.
 _Outputs = tuple[list[Tensor], list[Tensor]]
 
@@ -67,31 +70,41 @@ def _prepare(call: Call, cls: type, arguments: trees.Arguments) -> Callable[[], 
     ):
         return None
     verdicts = call.audits.functions.setdefault(cls, {})
-    if signature not in verdicts:
+    verdict: _Verdict | int | None = verdicts.get(signature, _MOST_WATCHED_CALLS)
+    if isinstance(verdict, int):
 
         @private.eager
         def watch() -> Any:
-            result, verdicts[signature] = _FirstCall(call, arguments).run(cls)
+            drawn = random_state.RandomState(random_state.python_sources())
+            result, found = _FirstCall(call, arguments).run(cls)
+            # A replay leaves `random` and numpy alone. Another thread may have been the one to
+            # draw, so the Function is watched again.
+            is_unsure = found is not None and drawn.has_moved()
+            verdicts[signature] = (verdict - 1 or None) if is_unsure else found
             return result
 
         return watch
-    verdict: _Verdict | None = verdicts[signature]
     if verdict is None:
         return None
     runner = _Runner(call, cls, arguments)
-    tensors = tuple(t for t in trees.tensors_in(arguments, []) if not isinstance(t, nn.Parameter))
 
     def record() -> Any:
         outcome: list[Any] = []
         saves: list[_Save] = []
+        written: list[Tensor] = []
 
-        def forward() -> _Outputs:
+        def forward() -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
             saves.clear()  # It is called again if it runs out of memory.
-            outcome.append(_apply_collecting(cls, arguments, saves))
-            return _outputs(outcome[0], saves)
+            with runner.writes.watching():
+                outcome.append(_apply_collecting(cls, arguments, saves))
+            results, saved = _outputs(outcome[0], saves)
+            written.extend(runner.finish(results))
+            return results, saved, written
 
         flops = verdict.flops * _width(verdict.description.kind, arguments)
-        call.record_function(verdict.description, forward, runner, tensors, flops)
+        call.record_function(verdict.description, forward, runner, runner.writes.tensors, flops)
+        if written:
+            verdicts[signature] = None
         for save in saves:  # Only now does the tape know where these come from.
             save.hand_to(call)
         return outcome[0]
@@ -159,10 +172,26 @@ class _Runner:
     def __init__(self, call: Call, cls: type, arguments: trees.Arguments) -> None:
         self._cls = cls
         self._arguments = without_tensors(arguments, but=nn.Parameter)
-        self._global_state = GlobalState(call.device, call.contexts)
+        self._drawn = random_state.RandomState(random_state.torch_sources(call.device.generator()))
+        self._global_state = GlobalState(call.device, call.contexts, self._drawn)
         self._objects = ModuleState(None, self._arguments)
         self._has_grad = torch.is_grad_enabled()
-        self.rewind = self._global_state.rewind
+        self.writes = ArgumentWrites(call, arguments)
+
+    def rewind(self) -> None:
+        """Before forward's own call is made again, after it has run out of memory."""
+        if self.writes.find([], at_once=True):
+            raise torch.OutOfMemoryError(
+                f"{self._cls.__name__} ran out of memory after it had written to an argument."
+            )
+        self._drawn.rewind()
+
+    def finish(self, results: list[Tensor]) -> list[Tensor]:
+        """Forward's own call has returned. Gives the arguments that it wrote to."""
+        self._drawn.finish()
+        written = self.writes.find(results, at_once=False)
+        del self.writes  # Only the tape may keep the arguments alive.
+        return written
 
     @private.untraced
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -171,7 +200,7 @@ class _Runner:
             arguments = with_tensors(self._arguments, list(tensors), is_writable=False)
             try:
                 with self._objects.imposed():
-                    result, _ = self._global_state.run(
+                    result = self._global_state.run(
                         lambda: _apply_collecting(self._cls, arguments, saves)
                     )
                 return [
@@ -194,11 +223,11 @@ class _FirstCall:
         given = _dense_tensors_in(arguments)
         self._given = {tensor.untyped_storage() for tensor in given}
         self._made: set[weakref.ref[torch.UntypedStorage]] = set()
-        self._exposed: list[tuple[Tensor, object]] = []
+        self._writes = ArgumentWrites(call, arguments)
         self._flops = dict.fromkeys(Kind, 0.0)
         self._is_clean = True
         for tensor in given:  # An extension can write to them with no sign at all.
-            self._note_bytes(tensor)
+            self._writes.note_bytes(tensor)
 
     def run(self, cls: type) -> tuple[Any, _Verdict | None]:
         args, kwargs = self._arguments
@@ -209,11 +238,9 @@ class _FirstCall:
             )
         finally:
             current.watcher = outer
-        call, results = self._call, _dense_tensors_in(result)
+        results = _dense_tensors_in(result)
         new = [tensor for tensor in results if tensor.untyped_storage() not in self._given]
-        if not (new and self._is_clean) or not all(
-            call.compare(before, call.checksum(tensor), None) for tensor, before in self._exposed
-        ):
+        if not (new and self._is_clean) or self._writes.find(results, at_once=True):
             return result, None
         kind = max(self._flops, key=self._flops.__getitem__)
         description = _describe_function(f"{cls.__module__}.{cls.__qualname__}", kind)
@@ -224,15 +251,11 @@ class _FirstCall:
         """A kernel gets its memory, and may write to it."""
         if _is_dense(tensor) and not self._is_made(tensor):
             self._note_read(tensor)
-            self._note_bytes(tensor)
+            self._writes.note_exposed(tensor)
         self._call.expose(tensor)
 
     def _is_made(self, tensor: Tensor) -> bool:
         return weakref.ref(tensor.untyped_storage()) in self._made
-
-    def _note_bytes(self, tensor: Tensor) -> None:
-        alias = private.make_alias(Tensor, tensor)
-        self._exposed.append((alias, self._call.checksum(alias)))
 
     def _note_read(self, tensor: Tensor) -> None:
         """It may have come by one of the block's values other than as an argument."""

@@ -15,6 +15,10 @@ class Habits:
     falls_back: bool = False
     #: and only with its module's hooks.
     needs_hooks: bool = False
+    #: It has written to a part of a large tensor that outlives it.
+    fills_cache: bool = False
+    #: The modules, such as `random`, whose global generator it draws from.
+    draws_from: frozenset[str] = frozenset()
     #: Its own bits differ from one run to the next.
     is_unrepeatable: bool = False
     #: A comparison that was put off has failed, so from now on they are made at once.

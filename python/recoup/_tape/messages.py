@@ -24,6 +24,7 @@ _LATE_PROBLEMS = {
     "changed weight": "a weight has been given other values since forward, such as through .data",
     "written weight": "a weight has been modified by an inplace operation since forward",
     "changed input": "an input has been changed since forward through .data, numpy or a pointer",
+    "written argument": "an autograd.Function has begun to write to an argument through a pointer",
     "changed function": "an autograd.Function gave other values in backward than in forward",
     "changed replay": "a replay gave other values than forward: a C++ extension has written to a "
     "tensor through its pointer, or another thread has drawn from the block's generator",

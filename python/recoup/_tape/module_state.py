@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._pytorch import private, storages
+from .._pytorch import private, storages, subclasses
 
 #: The most that is copied, or kept alive, for one tensor.
 MOST_STATE_BYTES = 1 << 20
@@ -111,6 +111,22 @@ class TensorState:
                 memory.copy_(after)
             for (generator, _), state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
+
+
+class OwnState:
+    """A module's attributes and small buffers, as they are now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._attributes, self._buffers = ModuleState(module, None), TensorState()
+        for buffer in subclasses.plain_leaves_of(list(module.buffers())):
+            is_plain = buffer.layout == torch.strided and not buffer.is_nested
+            if is_plain and buffer.untyped_storage().nbytes() <= MOST_STATE_BYTES:
+                self._buffers.add(buffer)
+
+    @contextlib.contextmanager
+    def imposed(self) -> Iterator[None]:
+        with self._attributes.imposed(), self._buffers.imposed():
+            yield
 
 
 def _containers_within(arguments: Any) -> list[Any]:

@@ -18,10 +18,11 @@ from .._ranks import ranks
 from .._ranks.sharding import NestedUnits
 from .._ranks.votes import RerunVote
 from ..errors import RecoupError
-from . import messages, origins, raw_access
+from . import messages, origins, random_state, raw_access
 from .arguments import without_tensors
 from .audits import Audits
 from .call import Call, Contexts, Owner, current
+from .executed import Executed
 from .global_state import GlobalState
 from .habits import Habits
 from .mode import RecordingMode
@@ -100,7 +101,12 @@ class Recorder:
             self._begin(call, clients, again, arguments, tensors, compiled)
             current.call = call
             mode = RecordingMode(call) if call.modes else None
-            result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
+            if is_new:
+                with (executed := Executed()).noting():
+                    result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
+                habits.draws_from |= random_state.modules_used_by(executed)
+            else:
+                result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
             call.finish(results_in(result))
             self._was_checkpointed = call.holds_checkpoint
         except RuntimeError as error:
@@ -147,12 +153,17 @@ class Recorder:
         standby = None
         buffers = subclasses.plain_tensors_in(self._buffers)
         if can_rerun and (may_rerun or stands_by):
-            slots, state = without_tensors(arguments), GlobalState(device, self._contexts)
+            sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
+            call.random_state = random_state.RandomState(sources)
+            slots = without_tensors(arguments)
+            state = GlobalState(device, self._contexts, call.random_state)
             if may_rerun and not self._habits.falls_back:
                 call.again = Rerun(title, again, slots, module, state, is_compiled=compiled)
                 call.again.watch(tensors, buffers)
             if stands_by:
                 standby = Standby(title, again, slots, module, state)
+                if call.is_first or self._habits.fills_cache:
+                    standby.note_own_state()
         parameters: list[Tensor] = [
             p for table in self._parameters for p in table.values() if p is not None
         ]

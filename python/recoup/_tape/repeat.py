@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._pytorch import private, subclasses
+from .._pytorch import checksums, private, subclasses
 from ..errors import RecoupError
 from . import messages
+from .global_state import GlobalState
 
 _CHUNK = 1024
 #: Another order of sums moves a chunk's norm by less than this, or than its dtype's precision.
@@ -38,7 +39,8 @@ def results_in(result: Any) -> list[Tensor]:
 
 def repeat(
     title: str,
-    run: Callable[[], tuple[Any, int]],
+    state: GlobalState,
+    run: Callable[[], Any],
     leaf_count: int,
     inspect: Callable[[int, Tensor], None] | None = None,
 ) -> Repetition:
@@ -51,9 +53,14 @@ def repeat(
                 inspect(len(saved), leaf)
             saved.append(private.make_alias(Tensor, leaf) if _is_plain(leaf) else leaf.detach())
 
+    @private.eager
+    def run_and_fingerprint() -> tuple[Any, int]:
+        result, generator = run(), state.device.generator()
+        return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
+
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(collect, _unused):
-            result, drawn = run()
+            result, drawn = state.run(run_and_fingerprint)
     except (RecoupError, torch.OutOfMemoryError):
         saved.clear()
         raise

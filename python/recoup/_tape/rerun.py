@@ -128,11 +128,12 @@ class Rerun:
             ):
                 changed.append(f"{tensor.dtype} {list(tensor.shape)}")
 
-        def run() -> tuple[Any, int]:
+        def run() -> Any:
             with self._modules.imposed(), self.tensors.imposed():
-                return self._global_state.run(lambda: self._function(*args, **kwargs))
+                return self._function(*args, **kwargs)
 
-        repetition = repeat(self._title, run, leaf_count, inspect if self._checksums else None)
+        check = inspect if self._checksums else None
+        repetition = repeat(self._title, self._global_state, run, leaf_count, check)
         if not changed:
             return repetition, None
         problem = f"saved other values than forward ({changed[0]})"

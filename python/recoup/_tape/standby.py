@@ -6,6 +6,7 @@ fill a cache again that later calls have overwritten. A replay does neither.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from .. import _engine
 from .._pytorch import private, subclasses
 from .arguments import with_tensors
 from .global_state import GlobalState
+from .module_state import OwnState
 from .repeat import Repetition, repeat
 
 
@@ -40,6 +42,11 @@ class Standby:
         #: For each tensor a ticket, so that the plan can offload it; or else the tensor.
         self._sources: list[object] = []
         self._watched: list[tuple[int, Tensor, int]] = []
+        self._own_state: OwnState | None = None
+
+    def note_own_state(self) -> None:
+        """Before a forward that may fill a cache, whose other effects a re-run must not repeat."""
+        self._own_state = None if self._module is None else OwnState(self._module)
 
     def watch(self, call: _engine.Call, tensors: list[Tensor], own: list[Tensor]) -> None:
         """`own` are those that nothing else is likely to hold once the block has returned."""
@@ -49,8 +56,10 @@ class Standby:
                 self._watched.append((place, tensor, private.version(tensor)))
             self._sources.append(_without_history(tensor) if ticket is None else ticket)
 
-    def finish(self) -> None:
+    def finish(self, *, fills_cache: bool) -> None:
         """What the block has written to is a cache, which a re-run must find where it is."""
+        if not fills_cache:  # A swapper's flags and slots must stay as the re-run leaves them.
+            self._own_state = None
         watched, self._watched = self._watched, []
         for place, tensor, version in watched:
             if private.version(tensor) != version:
@@ -61,9 +70,15 @@ class Standby:
         args, kwargs = with_tensors(self._arguments, tensors, is_writable=True)
         function = self._call_module if with_hooks else self._function
         versions: list[int] = []
+
+        def run() -> Any:
+            with self._own_state.imposed() if self._own_state else contextlib.nullcontext():
+                return function(*args, **kwargs)
+
         repetition = repeat(
             self._title,
-            lambda: self._global_state.run(lambda: function(*args, **kwargs)),
+            self._global_state,
+            run,
             leaf_count,
             lambda _, tensor: versions.append(private.version(tensor)),
         )

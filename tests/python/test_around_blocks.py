@@ -1,4 +1,4 @@
-"""Blocks stay managed whatever libraries do to their `forward`, and callers to their input."""
+"""What other libraries, callers and the blocks themselves do beside the block's own work."""
 
 import pytest
 import torch
@@ -60,3 +60,31 @@ def test_a_block_that_takes_a_slower_way_for_good_says_so_once_with_the_cause():
         for _ in range(3):
             loss_of(model(sample())).backward()
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+@pytest.mark.parametrize("settings", [{}, {"budget": "min"}, {"policy": "full"}], ids=str)
+def test_a_block_that_appends_to_a_large_buffer_has_its_effects_once(settings, device):
+    def body(block, x):
+        hidden = block.statistics(x.flatten(0, 1))
+        block.queue[block.at : block.at + len(hidden)] = hidden.detach()
+        block.at += len(hidden)
+        return x + block.mlp(hidden.view_as(x))
+
+    def build():
+        extras = {"queue": lambda: torch.zeros(8192, 64), "at": lambda: 0}
+        return Net(body, statistics=lambda: torch.nn.BatchNorm1d(64), **extras)
+
+    assert_exact(build, device, settings)
+
+
+def test_one_hidden_state_that_two_blocks_get_does_not_keep_all_the_others_on_the_device(tmp_path):
+    def route(blocks, x):
+        x = blocks[0](x) + blocks[0](x)
+        for block in [*blocks] * 3:
+            x = block(x)
+        return x
+
+    settings = {"budget": "min", "offload_dir": tmp_path}
+    stats = assert_exact(lambda: Net(route=route), "cpu", settings, batch=8)
+    assert stats.offloaded_bytes >= 7 * 8 * sample().nbytes // 2

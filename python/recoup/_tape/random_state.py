@@ -1,0 +1,131 @@
+"""The process's generators as a forward found them.
+
+Rewinding a generator makes every other thread that draws from it repeat its numbers, as a data
+loader's would its samples. So only those are rewound that the forward itself has drawn from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .._pytorch import storages
+from .executed import Executed
+
+#: The modules that have a global generator.
+MODULES = frozenset({"random", "numpy.random"})
+#: 624 words and a position.
+_TWISTER_BYTES = 2500
+#: A state takes 5 to 24 KiB and seldom changes, so the same object stands for it until it does.
+_latest: dict[object, tuple[Any, Any]] = {}
+
+
+class _Source(NamedTuple):
+    #: One of `MODULES`, or empty for one of PyTorch's generators.
+    module: str
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+
+
+class RandomState:
+    def __init__(self, sources: list[_Source]) -> None:
+        self._states = [(source, source.get()) for source in sources]
+        self._in_doubt: list[tuple[_Source, Any]] = []
+
+    def has_moved(self) -> bool:
+        return any(source.get() is not state for source, state in self._states)
+
+    def finish(self, drawn_from: frozenset[str] = frozenset()) -> None:
+        """Forward has ended. `drawn_from` are the modules that its code is known to use."""
+        moved = [(source, state) for source, state in self._states if source.get() is not state]
+        own = (MODULES if threading.active_count() == 1 else drawn_from) | {""}
+        self._states = [entry for entry in moved if entry[0].module in own]
+        self._in_doubt = [entry for entry in moved if entry[0].module not in own]
+
+    def claim_doubtful(self) -> frozenset[str]:
+        """For when a re-run without them has differed. Returns the modules that it adds."""
+        claimed, self._in_doubt = self._in_doubt, []
+        self._states += claimed
+        return frozenset(source.module for source, _ in claimed)
+
+    def rewind(self) -> None:
+        for source, state in self._states:
+            source.put(state)
+
+    @contextlib.contextmanager
+    def imposed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for source, _ in self._states:
+                stack.callback(source.put, source.get())
+            self.rewind()
+            yield
+
+
+def torch_sources(device_generator: torch.Generator | None) -> list[_Source]:
+    generators = filter(None, {torch.default_generator, device_generator})
+    return [_Source("", functools.partial(_torch_state, g), g.set_state) for g in generators]
+
+
+def python_sources() -> list[_Source]:
+    sources = [_Source("random", _python_state, random.setstate)]
+    if (module := sys.modules.get("numpy.random")) is not None:
+        get = functools.partial(_numpy_state, module)
+        sources.append(_Source("numpy.random", get, module.set_state))
+    return sources
+
+
+def modules_used_by(executed: Executed) -> frozenset[str]:
+    """Those of `MODULES` whose global generator some of that code names."""
+    numpy, numpy_random = sys.modules.get("numpy"), sys.modules.get("numpy.random")
+    owners = {id(random): "random", id(vars(random)["_inst"]): "random"}
+    if numpy_random is not None:
+        owners |= dict.fromkeys(map(id, (numpy_random, numpy_random.mtrand._rand)), "numpy.random")
+    used = set()
+    for names, table in executed.names():
+        for value in (table[name] for name in names if name in table):
+            is_method = type(value) in (type(random.random), type(random.uniform))
+            used.add(owners.get(id(value.__self__ if is_method else value)))
+            used.add("numpy.random" if value is numpy and "random" in names else None)
+    return MODULES & used
+
+
+def _torch_state(generator: torch.Generator) -> Any:
+    state = generator.get_state()
+    memory, latest = _latest.get(generator, (None, None))
+    if memory is None or not storages.is_same_memory(memory, state.untyped_storage()):
+        _latest[generator] = state.untyped_storage(), (latest := state)
+    return latest
+
+
+def _python_state() -> Any:
+    state = random.getstate()
+    return _shared(random, state, state)
+
+
+def _numpy_state(module: Any) -> Any:
+    """`get_state` takes as long as recording ten operations, so it is asked only after a change."""
+    bits = module.mtrand._rand._bit_generator
+    if not isinstance(bits, module.MT19937):
+        state = module.get_state(legacy=False)
+        return _shared(module, repr(state), state)
+    words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
+    key, state = _latest.get(module, (None, None))
+    # A spare normal number is handed out with no change to the words.
+    if key != (words, False):
+        state = module.get_state(legacy=False)
+        state = _shared(module, (words, bool(state["has_gauss"])), state)
+    return state
+
+
+def _shared(source: object, key: object, state: Any) -> Any:
+    if _latest.get(source, (None,))[0] != key:
+        _latest[source] = key, state
+    return _latest[source][1]

@@ -32,6 +32,16 @@ pytestmark = pytest.mark.usefixtures("on_device")
 needs_top_hooks = pytest.mark.skipif(torch.__version__ < "2.8", reason="save_on_cpu cannot be seen")
 
 
+def runs_in_two_steps(style):
+    """On average. A reentrant checkpoint is left to torch for the first."""
+    return 1.5 if "reentrant" in style else 1
+
+
+def trial_bytes(style):
+    """A step that is left to torch has its peak, and recoup's few small tensors besides."""
+    return INPUT_BYTES // 64 if "reentrant" in style else 0
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_same_gradients_with_one_forward_in_less_memory(style):
     if style == "on_cpu_inside" and torch.__version__ < "2.8":
@@ -40,11 +50,11 @@ def test_same_gradients_with_one_forward_in_less_memory(style):
     recoup.apply(model, budget="min")
     (found, peaks, runs), (expected, own_peaks, _) = record(model), own_record(style)
     assert differences(found, expected) == []
-    assert runs == 1
+    assert runs == runs_in_two_steps(style)
     assert peaks[1] < own_peaks[1]
     # Other work or further blocks show only once the function has run, and kept their inputs.
     inputs_kept_once = {"with_more_work": 2, "nested": 1}.get(style, 0)
-    assert peaks[0] < own_peaks[0] + inputs_kept_once * INPUT_BYTES
+    assert peaks[0] < own_peaks[0] + inputs_kept_once * INPUT_BYTES + trial_bytes(style)
 
 
 @pytest.mark.parametrize("style", ["around", "reentrant", "inside", "on_cpu", "nested"])
@@ -54,7 +64,7 @@ def test_on_a_gpu_the_inputs_leave_the_device(style, on_gpu):
     handle = recoup.apply(model, budget="min")
     found, peaks, runs = record(model)
     assert differences(found, expected) == []
-    assert runs == 1
+    assert runs == runs_in_two_steps(style)
     assert handle.stats().offloaded_bytes >= INPUT_BYTES
     assert max(peaks) < own_peaks[1]
 
@@ -401,4 +411,5 @@ def test_transformers_checkpointing_joins_the_plan(build, use_reentrant):
     model = checkpointed()
     recoup.apply(model)
     layer = next(m for name, m in model.named_modules() if name.endswith(("mlp", "Dense")))
-    assert runs_per_step(layer, lambda: loss_of(model)) == 1
+    runs = [runs_per_step(layer, lambda: loss_of(model)) for _ in range(2)]
+    assert runs == [1 + use_reentrant, 1]

@@ -52,6 +52,10 @@ class _Scope(threading.local):
 
 
 scope = _Scope()
+_OWN_CHECKPOINT = (
+    "an autograd.Function checkpoints it, which recoup cannot take over. Switch the trainer to "
+    "torch.utils.checkpoint."
+)
 _warned_of_capture: weakref.WeakSet[ManagedModel] = weakref.WeakSet()
 
 
@@ -104,10 +108,12 @@ class Block:
     def _call(self, body: Function, arguments: Arguments, compiled: bool, again: Function) -> Any:
         if self.holds_blocks or not is_recordable() or is_inside_block():
             return body(*arguments[0], **arguments[1])
+        managed = self.managed()
         if private.backward_pass() >= 0:
+            if managed is not None and private.is_in_custom_backward():
+                managed.audits.warn_of_slower_way(self.title, "function", _OWN_CHECKPOINT)
             with keeping_saves(self.title):
                 return body(*arguments[0], **arguments[1])
-        managed = self.managed()
         tensors = subclasses.plain_tensors_in(arguments)
         device = device_for(device_of(tensors, self.module()))
         if managed is None or device is None or self._recorder.is_lazy():

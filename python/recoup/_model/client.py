@@ -98,7 +98,7 @@ class Client:
         return None
 
     def begin_refused_step(self) -> None:
-        """Other ranks have gone ahead, so the step has to run. It runs as lean as it can."""
+        """For a step that has to run anyway, as when other ranks have begun it. It runs lean."""
         self._is_overruled = True
         self.native.set_budget((BUDGET_KINDS["min"], 0))
         self._begin()

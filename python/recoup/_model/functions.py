@@ -100,6 +100,13 @@ class Functions:
             return None
         return self._block_for(Callee(stage, ()))
 
+    def whole_block_for(self, callee: Callee) -> Block:
+        """One that does not give way to the blocks inside it."""
+        self.is_used = True
+        block = self._block_for(callee)
+        block.gives_way = block.holds_blocks = False
+        return block
+
     def role_of(self, callee: Callee) -> Role:
         kind = self._kind_of(callee)
         return self._roles.get(kind) or self._roles.setdefault(kind, self._guess_role(callee))
@@ -125,7 +132,7 @@ class Functions:
         try:
             if role in (Role.SHELL, Role.LEFT):
                 with keeping_saves(callee.name, region):
-                    result = checkpointing.writable(forward(*arguments[0], **arguments[1]))
+                    result = checkpointing.unshared(forward(*arguments[0], **arguments[1]))
                 if role is Role.SHELL:
                     self._judge_shell(callee, region, arguments)
             else:
@@ -134,6 +141,7 @@ class Functions:
                 again = functools.partial(self._rerun, self._kind_of(callee), region, body)
                 result = block.call(forward, arguments, compiled, again)
                 if block.holds_blocks:
+                    result = checkpointing.unshared(result)
                     region.blocks = [inner for inner in region.blocks if inner is not block]
                     self.set_role(callee, Role.SHELL)
                     self._judge_shell(callee, region, arguments)

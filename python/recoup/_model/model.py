@@ -20,6 +20,7 @@ from .._tape.audits import Audits
 from ..settings import Budget, Settings
 from .client import Client, Needs
 from .placement import Placement
+from .trial import Trial
 
 _OPTIMIZER_STATES = int(_engine.MARGINS["optimizer_states"])
 
@@ -36,6 +37,10 @@ class ManagedModel:
         #: Of the frozen weights, if its blocks are known beforehand.
         self.placement: Placement | None = None
         self._training = None if model is None else _Training(model)
+        #: For each kind of reentrant checkpoint.
+        self.trials: dict[object, Trial] = {}
+        #: Whether the last step left a checkpoint to its library that may now be taken over.
+        self.was_on_trial = False
         self._was_refused = False
         self._has_warned_of_graph = False
         self._watch = None if model is None else raw_access.watch()
@@ -98,6 +103,9 @@ class ManagedModel:
         if self.placement is not None:
             self.placement.before_step(client, needs)
         refusal = client.begin_step(needs)
+        if self._ends_trial() and refusal is not None:
+            refusal = None  # The library's peak says nothing of the floor, so this step finds it.
+            client.begin_refused_step()
         while refusal is not None and self.placement and self.placement.make_room(client):
             refusal = client.begin_step(client.needs)
         is_new, client.has_moved_on = client.has_moved_on, False
@@ -112,6 +120,10 @@ class ManagedModel:
         self._was_refused = False
         if overruled:
             client.begin_refused_step()
+
+    def _ends_trial(self) -> bool:
+        was_on_trial, self.was_on_trial = self.was_on_trial, False
+        return was_on_trial and any(trial.is_passed for trial in self.trials.values())
 
     def warn_of_one_graph(self) -> None:
         if not self._has_warned_of_graph:
@@ -129,7 +141,8 @@ class _Training:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
-        self._parameters: list[weakref.ref[nn.Parameter]] = []
+        #: By table and name, since `torch.utils.swap_tensors` refuses a weakly referenced tensor.
+        self._places: list[tuple[dict[str, nn.Parameter | None], str]] = []
         self._first_version = 0
         self._looks = 0
         self._has_stepped = False
@@ -158,14 +171,19 @@ class _Training:
     def _look(self, device: Device) -> tuple[int, bool]:
         """The bytes of optimizer state still to come, and whether gradients exist."""
         self._looks += 1
-        parameters = [reference() for reference in self._parameters]
+        parameters = [table.get(name) for table, name in self._places]
         # Walking a large model takes milliseconds, so it is done only now and then.
         if self._looks & (self._looks - 1) == 0 or not all(
             p is not None and p.requires_grad for p in parameters
         ):
             model = self._model()
-            parameters = [p for p in model.parameters() if p.requires_grad] if model else []
-            self._parameters = [weakref.ref(p) for p in parameters if p is not None]
+            places = {
+                parameter: (table, name)
+                for table in map(private.own_parameters, model.modules() if model else ())
+                for name, parameter in table.items()
+                if parameter is not None and parameter.requires_grad
+            }
+            parameters, self._places = list(places), list(places.values())
         live = [p for p in parameters if p is not None and p.is_leaf]
         if not live:
             return 0, False

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
+from .._pytorch import private
+
 _ABSENT: Any = object()
+_REPLICATE, _PREPARE_SCRIPT = "_replicate_for_data_parallel", "__prepare_scriptable__"
 
 
 class Patch:
@@ -69,7 +74,9 @@ class _Patches:
     def __init__(self, module: nn.Module) -> None:
         self.live: list[Patch] = []
         self._module = weakref.ref(module)
-        hooks: dict[str, object] = {"__getstate__": self}
+        hooks: dict[str, object] = {"__getstate__": self, _REPLICATE: self._replicate}
+        if not hasattr(module, _PREPARE_SCRIPT):
+            hooks[_PREPARE_SCRIPT] = self._prepare_script
         if hasattr(type(module), "__deepcopy__"):
             hooks["__deepcopy__"] = self._deep_copy
         self._shadowed = {name: vars(module).get(name, _ABSENT) for name in hooks}
@@ -101,6 +108,17 @@ class _Patches:
         finally:
             object.__setattr__(module, "__dict__", patched)
 
+    def _replicate(self) -> nn.Module:
+        """`nn.DataParallel` copies `__dict__`, whose patches would run the original module."""
+        module: Any = self._module()
+        replica: nn.Module = getattr(type(module), _REPLICATE)(module)
+        object.__setattr__(replica, "__dict__", self._without_patches(vars(replica)))
+        return replica
+
+    def _prepare_script(self) -> nn.Module | None:
+        """TorchScript needs the source of each `forward`, so it gets modules without patches."""
+        return _shallow_tree(self._module())
+
     def _without_patches(self, attributes: dict[str, Any]) -> dict[str, Any]:
         plain = dict(attributes)
         for patch in reversed(self.live):
@@ -110,6 +128,15 @@ class _Patches:
                 plain.update({k: patch.previous for k, v in plain.items() if v is patch.value})
         self.uninstall(plain)
         return plain
+
+
+def _shallow_tree(module: nn.Module | None) -> nn.Module | None:
+    if module is None or isinstance(module, torch.jit.ScriptModule):
+        return module
+    made = copy.copy(module)
+    children = private.children(module)
+    private.set_children(made, {name: _shallow_tree(child) for name, child in children.items()})
+    return made
 
 
 def _restore(attributes: dict[str, Any], name: str, value: object) -> None:

@@ -29,7 +29,9 @@ from .block import (
 from .callee import Callee
 from .diversion import Diversion
 from .functions import Functions
+from .model import ManagedModel
 from .request import Contexts, Function, Request
+from .trial import Trial
 
 Adopt = Callable[[Callee], Functions | None]
 
@@ -98,6 +100,9 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
     if not is_recordable() or (request.is_reentrant and not reentrant.has_gradients(arguments)):
         return _leave(request, function, compiler)
     if _joins_block():
+        owner = None if current.call is None or current.rerunning else current.call.owner
+        if isinstance(owner, Block) and (trial := _trial_of(request, owner.managed())):
+            return _run_on_trial(trial, request, compiler, owner.module())
         return _join_block(request, compiler)
     callee = Callee(function, arguments[0])
     functions = choose_plan(callee)
@@ -109,10 +114,34 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
         with keeping_saves(callee.name):
             return _leave(request, unrecorded(function), compiler)
     compiler = compiler or current.block_compiler
+    if trial := _trial_of(request, functions.managed):
+        block = functions.whole_block_for(callee)
+        run = functools.partial(_run_on_trial, trial, request, compiler, block.module())
+        return block.call(lambda *args, **kwargs: run(), arguments, compiled=False)
     body = compiling(function, compiler)
     return _call(
         request, functools.partial(functions.run, request, callee, body, compiled=bool(compiler))
     )
+
+
+def _trial_of(request: Request, managed: ManagedModel | None) -> Trial | None:
+    """None if the call can be taken over."""
+    if not request.is_reentrant or managed is None:
+        return None
+    callee = Callee(request.function, request.arguments[0])
+    kind = callee.key, *map(type, callee.modules)
+    trial = managed.trials.get(kind) or managed.trials.setdefault(
+        kind, Trial(callee.name, managed.audits)
+    )
+    managed.was_on_trial |= not (trial.is_passed or trial.has_failed)
+    return None if trial.is_passed else trial
+
+
+def _run_on_trial(
+    trial: Trial, request: Request, compiler: object, module: nn.Module | None
+) -> Any:
+    assert request.fall_back is not None  # `recoup.checkpoint` is never reentrant.
+    return trial.run(request.fall_back, unrecorded(compiling(request.function, compiler)), module)
 
 
 def _joins_block() -> bool:

@@ -101,8 +101,21 @@ def _saves_itself(tensor: torch.Tensor) -> bool:
     return hasattr(type(tensor.grad_fn), "_raw_saved_result")
 
 
-def writable(result: Any) -> Any:
-    """The caller may write to what a checkpoint returns, since PyTorch saves none of it."""
-    if not any(map(_saves_itself, trees.tensors_in(result, []))):
+def _is_shared(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    if not is_plain or tensor.grad_fn is None or tensor._base is not None or tensor.is_nested:
+        return _saves_itself(tensor)
+    # The tensor counts, and so does the storage's Python object.
+    return private.storage_use_count(tensor.untyped_storage()._cdata) > 2
+
+
+def _cloning(is_chosen: Callable[[torch.Tensor], bool], result: Any) -> Any:
+    if not any(map(is_chosen, trees.tensors_in(result, []))):
         return result
-    return trees.rebuild(result, torch.Tensor, lambda t: t.clone() if _saves_itself(t) else t)
+    return trees.rebuild(result, torch.Tensor, lambda t: t.clone() if is_chosen(t) else t)
+
+
+#: The caller may write to what a checkpoint returns, since PyTorch saves none of it. The first is
+#: for a function on a tape, whose operations must not depend on what the plan holds.
+writable = functools.partial(_cloning, _saves_itself)
+unshared = functools.partial(_cloning, _is_shared)

@@ -235,6 +235,13 @@ def parameters_of(operator: Any) -> tuple[Callable[..., Any], list[str], dict[st
     return _kernel(operator), list(defaults), defaults
 
 
+def arguments_by_name(
+    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
+) -> dict[str, Any]:
+    _, names, defaults = parameters_of(operator)
+    return defaults | dict(zip(names, args, strict=False)) | (kwargs or {})
+
+
 @functools.cache
 def takes_generator(operator: Any) -> bool:
     """Only PyTorch's own count, since another's may draw from elsewhere too."""

@@ -410,6 +410,10 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def set_children(module: nn.Module, table: dict[str, nn.Module | None]) -> None:
+    module._modules = table
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 

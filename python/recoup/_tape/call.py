@@ -23,7 +23,7 @@ from ..errors import RecoupError
 from . import messages
 from .audits import Audits
 from .checks import Checks
-from .drawing import Drawing, PrivateDrawing, arguments_by_name, generator_of
+from .drawing import Drawing, PrivateDrawing, generator_of
 from .global_state import Autocast, KernelSettings
 from .habits import Habits
 from .mode import outer_modes
@@ -96,7 +96,7 @@ class Call(_engine.Call):
         self.verifies = verifies
         #: Whether PyTorch would re-run it: a checkpoint is around the call, or inside it.
         self.is_checkpointed = self.holds_checkpoint = False
-        self.expects_no_extension = False
+        self.holds_library = self.expects_no_extension = False
         self.input_bytes = 0
         self._habits = habits
         self._vote = vote
@@ -155,6 +155,17 @@ class Call(_engine.Call):
         self.again = self._standby = None
         self.finish([])
         return True
+
+    def leave_to_library(self, checkpoint: Callable[[], Any]) -> Any:
+        """Runs a library's own checkpoint, of which the tape sees only the inputs that it saves."""
+        self.holds_library = True
+        self.again = self._standby = None
+        self.stand_by(None, False)
+        current.call = None
+        try:
+            return _engine.listen(None, checkpoint)
+        finally:
+            current.call = self
 
     def forget_inputs(self) -> None:
         self._inputs, self._standby = [], None
@@ -221,7 +232,7 @@ class Call(_engine.Call):
     ) -> Callable[..., Any]:
         """What replays an operator that may draw random numbers."""
         kernel = operators.parameters_of(operator)[0]
-        given = arguments_by_name(operator, args, kwargs)
+        given = operators.arguments_by_name(operator, args, kwargs)
         if (generator := generator_of(given)) is None:
             return kernel
         if self.again is not None and given.get("generator") is not None:
@@ -299,7 +310,7 @@ class Call(_engine.Call):
         self.device.end_step_after_backward()
         if self.streamed is not None:
             self.streamed.bring()
-        if not self._habits.has_had_backward:
+        if not (self._habits.has_had_backward or self.holds_library):
             habits = self._habits
             private.after_backward(lambda: setattr(habits, "has_had_backward", True))
         self._checks.hand_in()

@@ -10,13 +10,6 @@ import torch
 from .._pytorch import checksums, operators, private, storages
 
 
-def arguments_by_name(
-    operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
-) -> dict[str, Any]:
-    _, names, defaults = operators.parameters_of(operator)
-    return defaults | dict(zip(names, args, strict=False)) | (kwargs or {})
-
-
 def generator_of(given: dict[str, Any]) -> torch.Generator | None:
     """The one that an operator draws from, given its arguments by name. None if it does not."""
     if not given.get("dropout_p", True):
@@ -37,7 +30,7 @@ def for_retry(
     operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
 ) -> Drawing | None:
     """What rewinds the generator, should this operation outside any tape have to run again."""
-    generator = generator_of(arguments_by_name(operator, args, kwargs))
+    generator = generator_of(operators.arguments_by_name(operator, args, kwargs))
     return None if generator is None else Drawing(operator, generator)
 
 

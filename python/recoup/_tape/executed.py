@@ -20,15 +20,19 @@ class Executed:
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Nothing is noted under another profiler, which could not be put back."""
-        if sys.getprofile() is not None:
+        """Nothing is noted under a profiler, which could not be put back."""
+        profiler = sys.getprofile()
+        outer = getattr(profiler, "__self__", None)
+        if profiler is not None and not isinstance(outer, Executed):
             yield
             return
         try:
             sys.setprofile(self._note)
             yield
         finally:
-            sys.setprofile(None)
+            sys.setprofile(profiler)
+            if outer is not None:
+                outer._globals |= self._globals
 
     def names(self) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
         """For each function: the globals and attributes that it names, and its globals."""

@@ -54,16 +54,19 @@ class ModuleState:
     def _containers(self) -> list[Any]:
         return [v for table in self._tables for _, v in _own(table) if type(v) in _CONTAINERS]
 
+    def put_back(self) -> None:
+        for table, name, value in self._values:
+            table[name] = value
+        for container, contents in self._contents:
+            _refill(container, contents)
+
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:
         containers = [*self._tables, *self._containers(), *(c for c, _ in self._contents)]
         present = [(container, container.copy()) for container in containers]
         toggled = [(p, flag) for p, flag in self._flags if p.requires_grad != flag]
         try:
-            for table, name, value in self._values:
-                table[name] = value
-            for container, contents in self._contents:
-                _refill(container, contents)
+            self.put_back()
             for parameter, flag in toggled:
                 parameter.requires_grad = flag
             yield
@@ -94,17 +97,25 @@ class TensorState:
     def add_generator(self, generator: torch.Generator) -> None:
         self._generators.append((generator, generator.get_state()))
 
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """A storage that has been shrunk or grown since is someone else's to manage."""
+        return [
+            pair for storage, pair in self._storages.items() if _nbytes(storage) == len(pair[1])
+        ]
+
+    def put_back(self) -> None:
+        for memory, before in self._pairs():
+            memory.copy_(before)
+        for generator, state in reversed(self._generators):
+            generator.set_state(state)
+
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:
-        # A storage that has been shrunk or grown since is someone else's to manage.
-        pairs = [p for s, p in self._storages.items() if _nbytes(s) == len(p[1])]
+        pairs = self._pairs()
         present = [memory.clone() for memory, _ in pairs]
         states = [generator.get_state() for generator, _ in self._generators]
         try:
-            for memory, before in pairs:
-                memory.copy_(before)
-            for generator, state in reversed(self._generators):
-                generator.set_state(state)
+            self.put_back()
             yield
         finally:
             for (memory, _), after in zip(pairs, present, strict=True):
@@ -118,10 +129,18 @@ class OwnState:
 
     def __init__(self, module: nn.Module) -> None:
         self._attributes, self._buffers = ModuleState(module, None), TensorState()
-        for buffer in subclasses.plain_leaves_of(list(module.buffers())):
-            is_plain = buffer.layout == torch.strided and not buffer.is_nested
-            if is_plain and buffer.untyped_storage().nbytes() <= MOST_STATE_BYTES:
-                self._buffers.add(buffer)
+        for buffer in self.buffers_of(module):
+            self._buffers.add(buffer)
+
+    @staticmethod
+    def buffers_of(module: nn.Module) -> list[Tensor]:
+        buffers = subclasses.plain_leaves_of(list(module.buffers()))
+        plain = (b for b in buffers if b.layout == torch.strided and not b.is_nested)
+        return [b for b in plain if b.untyped_storage().nbytes() <= MOST_STATE_BYTES]
+
+    def put_back(self) -> None:
+        self._attributes.put_back()
+        self._buffers.put_back()
 
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:

@@ -90,6 +90,8 @@ def modules_used_by(executed: Executed) -> frozenset[str]:
         owners |= dict.fromkeys(map(id, (numpy_random, numpy_random.mtrand._rand)), "numpy.random")
     used = set()
     for names, table in executed.names():
+        if table is vars(random):  # Its methods serve any generator, and share names with these.
+            continue
         for value in (table[name] for name in names if name in table):
             is_method = type(value) in (type(random.random), type(random.uniform))
             used.add(owners.get(id(value.__self__ if is_method else value)))

@@ -109,6 +109,7 @@ class Recorder:
                 result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
             call.finish(results_in(result))
             self._was_checkpointed = call.holds_checkpoint
+            self._is_new = is_new and call.holds_library  # Its own code is yet to be recorded.
         except RuntimeError as error:
             if not private.is_refusal_of_hooks(error):
                 raise

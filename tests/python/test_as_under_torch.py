@@ -1,0 +1,123 @@
+"""Uses of a model that work under PyTorch's checkpoint work under recoup."""
+
+import collections
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import recoup
+from support.exactness import assert_exact
+from support.hazards import DIM, Net, chain, loss_of, sample
+
+
+@dataclasses.dataclass
+class Context:
+    shift: object
+    parent: object = None
+    children: list = dataclasses.field(default_factory=list)
+
+
+class Cache(list):
+    def __init__(self, layers, tensor):
+        super().__init__([tensor] * layers)
+
+
+class Rotary(tuple):
+    def __new__(cls, cos, sin):
+        return super().__new__(cls, (cos, sin))
+
+
+class ReadOnly(collections.OrderedDict):
+    def __init__(self, shift):
+        super().__setitem__("shift", shift)
+        self.shift = shift
+
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+def linked(shift):
+    root = Context(shift)
+    root.children.append(Context(shift, root))
+    return root
+
+
+ARGUMENTS = {
+    "link to a parent": (linked, lambda root: root.children[0].parent.shift + root.shift),
+    "list": (lambda shift: Cache(2, shift), lambda cache: cache[1]),
+    "tuple": (lambda shift: Rotary(shift, shift), lambda rotary: rotary[1]),
+    "dict": (ReadOnly, lambda table: table["shift"] + table.shift),
+    "defaultdict": (lambda s: collections.defaultdict(int, a=s), lambda d: d["a"] + d["b"]),
+    "result of max": (lambda shift: shift[None].max(0), lambda found: found.values),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_containers_reach_a_rerun_as_they_were(name):
+    wrap, read = ARGUMENTS[name]
+
+    def body(block, x, argument):
+        hidden = block.up(x + read(argument))
+        hidden.data_ptr()
+        return x + block.down(hidden.sin())
+
+    def build():
+        return Net(body, lambda blocks, x: chain(blocks, x, wrap(torch.randn(DIM))))
+
+    assert assert_exact(build, "cpu", {"policy": "full"}).rerun_calls > 0
+
+
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+@pytest.mark.parametrize("settings", [{}, {"policy": "full"}], ids=str)
+def test_the_caller_may_write_to_a_result_that_the_checkpoint_saved(settings, device):
+    def route(blocks, x):
+        for block in blocks:
+
+            def with_penalty(x, block=block):
+                return (y := block(x)), y.square().mean()
+
+            x, penalty = checkpoint(with_penalty, x, use_reentrant=False)
+            x += penalty
+        return x
+
+    assert_exact(lambda: Net(route=route), device, settings)
+
+
+def test_parameters_can_be_swapped_after_a_step():
+    model = Net()
+    recoup.apply(model)
+    loss_of(model(sample())).backward()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.double()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert model(sample().double()).dtype == torch.float64
+
+
+def layers():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(DIM, DIM), nn.Tanh()) for _ in range(3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_managed_model_can_be_scripted_and_stays_managed():
+    model, x = layers(), sample()
+    handle = recoup.apply(model, policy="full")
+    assert torch.equal(torch.jit.script(model)(x), model(x))
+    loss_of(model(x)).backward()
+    assert all(block.recomputed_bytes for block in handle.stats().blocks)
+
+
+def test_a_replica_for_data_parallel_computes_with_its_own_weights():
+    model = layers()
+    recoup.apply(model)
+    replicas = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, replica in replicas.items():
+        for name, child in module.named_children():
+            setattr(replica, name, replicas[child])
+        for name, parameter in module.named_parameters(recurse=False):
+            setattr(replica, name, parameter * 0)
+    assert not replicas[model](sample()).any()

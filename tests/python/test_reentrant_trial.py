@@ -1,0 +1,164 @@
+"""A reentrant checkpoint is taken over only once its second pass has done what its first did."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import recoup
+from support.exactness import assert_exact, record_of
+from support.hazards import DEPTH, DIM, Net, residual, sample
+from support.training import differences
+
+reentrant = functools.partial(checkpoint, use_reentrant=True)
+PLACES = ["around", "inside"]
+
+
+def checkpointed(place, body, **extras):
+    def route(blocks, x):
+        for block in blocks:
+            x = reentrant(block, x)
+        return x
+
+    if place == "around":
+        return lambda: Net(body, route, **extras)
+    return lambda: Net(lambda block, x: reentrant(functools.partial(body, block), x), **extras)
+
+
+def stays_with_torch(objection):
+    return pytest.warns(recoup.RecoupWarning, match=f"is reentrant, and .*{objection}")
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_ordinary_one_runs_twice_only_in_the_first_step(place, device):
+    runs = []
+    build = checkpointed(place, lambda block, x: runs.append(1) or residual(block, x))
+    stats = assert_exact(build, device, {"budget": "min"}, steps=4)
+    assert len(runs) == DEPTH * (2 * 4 + 2 + 3)  # The reference, the first step, and the rest.
+    assert stats.rerun_calls == 0
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_what_the_second_pass_writes_to_buffers_is_put_back(place, device):
+    def body(block, x):
+        block.count += 1
+        return x + block.mlp(block.statistics(x.flatten(0, 1)).view_as(x))
+
+    extras = {"statistics": lambda: nn.BatchNorm1d(DIM), "count": lambda: 0}
+    plain, _ = record_of(lambda: Net(body, **extras), device)
+    found, handle = record_of(checkpointed(place, body, **extras), device, {})
+    assert differences(found, plain) == []
+    assert [block.count for block in handle._model.blocks] == [4] * DEPTH
+
+
+def swapping(is_backward):
+    """Two slots hold the weights of three blocks, and each block fetches its neighbour's."""
+    homes, slots = [], []
+
+    def body(block, x):
+        index = block.index
+        ahead = index - 1 if is_backward(x) else index + 1
+        if 0 <= ahead < DEPTH:
+            slots[ahead % 2].data.copy_(homes[ahead])
+        return residual(block, x)
+
+    def place_weights(blocks, x):
+        if not homes:
+            for index, block in enumerate(blocks):
+                homes.append(block.down.requires_grad_(False).weight.detach().clone())
+                slots.append(homes[-1].clone())
+                block.index, block.down.weight.data = index, slots[index % 2]
+        for block in blocks:
+            x = reentrant(block, x)
+        return x
+
+    return Net(body, place_weights)
+
+
+@pytest.mark.parametrize(
+    ("is_backward", "objection"),
+    [
+        (lambda x: torch.is_grad_enabled(), "asks whether gradients are enabled"),
+        (lambda x: (x + 1).requires_grad, "writes to a tensor that outlives it"),
+    ],
+)
+def test_a_swapper_that_tells_the_passes_apart_stays_with_torch(is_backward, objection, device):
+    with stays_with_torch(objection) as caught:
+        assert_exact(lambda: swapping(is_backward), device, {})
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_passes_that_give_other_values_stay_with_torch(place, device):
+    def body(block, x):
+        hidden = block.mlp(x)
+        return x + hidden * (2 if hidden.requires_grad else 1)
+
+    with stays_with_torch("other values"):
+        assert_exact(checkpointed(place, body), device, {})
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x.detach()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.x.cos()
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_function_that_keeps_tensors_on_ctx_stays_with_torch_and_inputs_leave(place, tmp_path):
+    build = checkpointed(place, lambda block, x: x + block.down(Sine.apply(block.up(x))))
+    with stays_with_torch("attributes of `ctx`"):
+        stats = assert_exact(build, "cpu", {"budget": "min", "offload_dir": tmp_path})
+    assert stats.offloaded_bytes >= sample().nbytes
+
+
+def test_a_budget_below_the_librarys_peak_is_not_refused():
+    def body(block, x):
+        for _ in range(8):
+            x = x + block.mlp(x)
+        return x
+
+    build = checkpointed("around", body)
+    least = assert_exact(build, "cpu", {"budget": "min"}).peak_bytes
+    torchs = assert_exact(build, "cpu", {"budget": "min"}, steps=1).peak_bytes
+    assert least < 0.7 * torchs
+    stats = assert_exact(build, "cpu", {"budget": f"+{(least + torchs) // 2}B"}, steps=5)
+    assert stats.steps_over_budget == 1
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("is_left", [False, True])
+def test_streamed_weights_are_there_in_both_passes(is_left, place, device, tmp_path):
+    def body(block, x):
+        return (
+            x + block.down(Sine.apply(block.up(x)) if is_left else block.up(x).sin()) * block.gain
+        )
+
+    def build():
+        model = checkpointed(place, body, gain=lambda: nn.Parameter(torch.ones(DIM)))()
+        for block in model.blocks:
+            block.up.requires_grad_(False), block.down.requires_grad_(False)
+        return model
+
+    with stays_with_torch("ctx") if is_left else contextlib.nullcontext():
+        stats = assert_exact(build, device, {"weights": "stream", "offload_dir": tmp_path})
+    assert stats.streamed_bytes > 0
+
+
+def test_a_trainers_own_checkpointing_function_is_exact_and_named_once(device):
+    def route(blocks, x):
+        for block in blocks:
+            x = torch.utils.checkpoint.CheckpointFunction.apply(block, True, x)
+        return x
+
+    with pytest.warns(recoup.RecoupWarning, match="Function checkpoints it") as caught:
+        assert_exact(lambda: Net(route=route), device, {})
+    assert len(caught) == 1

@@ -25,6 +25,7 @@ def tiny(monkeypatch):
     monkeypatch.setattr(sizes, "SMALLEST", TINY)
 
 
+@pytest.mark.whole_gpu
 def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(gpu, tiny):
     torch.use_deterministic_algorithms(False)  # As the command has it.
     report = json_of("check", "--quick", "--device", "cuda")

@@ -27,7 +27,8 @@ class Transformer(nn.Module):
     def __init__(self, layers=4):
         super().__init__()
         self.blocks = nn.ModuleList(Block() for _ in range(layers))
-        self.to(devices.current())
+        if devices.current().type == "cuda":  # Estimates build it on the meta device.
+            self.cuda()
 
     def forward(self, x):
         for block in self.blocks:

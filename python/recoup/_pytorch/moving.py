@@ -102,6 +102,14 @@ def reduced_from_host(copy: Tensor, tensor: Tensor) -> tuple[Any, ...]:
     return torch._utils._rebuild_device_tensor_from_cpu_tensor, arguments
 
 
+def fsdp_groups(module: nn.Module) -> list[Any]:
+    """FSDP2's groups of the module's parameters. Older releases have one."""
+    state = module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None)
+    groups = [getattr(state, "_fsdp_param_group", None)] if groups is None else groups
+    return [group for group in groups if group is not None]
+
+
 def apply_to(module: nn.Module, convert: Any) -> None:
     module._apply(convert)
 

@@ -39,6 +39,8 @@ class BlockWeights:
         self.staying: dict[int, Tensor] = {}
         #: Whether something else has given one of its weights other memory in mid-forward.
         self.is_swapped = False
+        #: Under FSDP on one rank, its turns are the moments at which these copy its shards.
+        self.gatherers: list[Any] = []
         #: Each is told when one of the weights is written to, or given other data.
         self.models: weakref.WeakKeyDictionary[object, weakref.WeakMethod[Any]] = (
             weakref.WeakKeyDictionary()
@@ -73,7 +75,7 @@ class BlockWeights:
 
     def tensors(self) -> list[Tensor]:
         """Those that are to be looked up at each use, like parameters."""
-        return [weight.tensor for weight in self._weights]
+        return [] if self.gatherers else [weight.tensor for weight in self._weights]
 
     def note_write(self, tensor: Tensor) -> None:
         for weight in self._weights:
@@ -83,7 +85,9 @@ class BlockWeights:
     def bring(self, forward_pass: int | None = None, *_: object) -> None:
         """Its backward begins, and so that of the block before it is over."""
         window = self.window
-        if window is None or self._is_in_backward or private.backward_pass() < 0:
+        if window is None or self.gatherers or self._is_in_backward:
+            return
+        if private.backward_pass() < 0:
             return
         with window.lock:
             window.turn_backward_to(None)
@@ -106,7 +110,7 @@ class BlockWeights:
     @private.eager
     def run(self, call: Callable[[], Any]) -> Any:
         window = self.window
-        if window is None or window.is_inherited:
+        if window is None or window.is_inherited or self.gatherers:
             return call()
         first_number, uses = private.next_node_number(), len(self._taken or ())
         try:
@@ -116,6 +120,28 @@ class BlockWeights:
             return result
         finally:
             self._leave(window, uses)
+
+    def follow_gathers(self, groups: list[Any]) -> None:
+        """Of FSDP2. Without groups, its turns are its own forward and backward again."""
+        for group in self.gatherers:
+            del group.wait_for_unshard
+        self.gatherers = groups
+        for group in groups:
+            group.wait_for_unshard = functools.partial(self._gather, group.wait_for_unshard)
+
+    @private.untraced
+    def _gather(self, copy_shards: Callable[[], None]) -> None:
+        window = self.window
+        if window is None or window.is_inherited:
+            return copy_shards()
+        if private.backward_pass() >= 0:
+            with window.lock:
+                window.turn_backward_to(None)
+        try:
+            self._enter(window)
+            return copy_shards()
+        finally:
+            self._leave(window, 0)
 
     @private.untraced
     def _enter(self, window: Window) -> None:

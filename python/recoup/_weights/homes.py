@@ -60,6 +60,7 @@ class Home:
         #: Writes that have come through such a copy, and whom to tell of them.
         self.writes = 0
         self.on_write: Callable[[], Callable[[], None] | None] = lambda: None
+        self.maker: Callable[[], Homes | None] = lambda: None
         _living.add(self)
 
     @property
@@ -178,6 +179,11 @@ class Homes:
 
     def unread_bytes(self, data: Tensor) -> int:
         return self._checkpoints.unread_bytes(address(data), span_bytes(data))
+
+    def is_crowded(self) -> bool:
+        """Whether a copy of the streamed weights would take over half of a GPU's free memory."""
+        streamed_bytes = sum(home.bytes for home in _living if home.maker() is self)
+        return not self._device.is_host and 2 * streamed_bytes > self._device.room().free_bytes
 
     def make(self, data: Tensor) -> Home | None:
         """A home with the bytes of `data`, a tensor on the device; None if there is no room."""

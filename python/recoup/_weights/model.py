@@ -71,6 +71,7 @@ class ModelWeights:
                 self.blocks[number] = BlockWeights(nn.Module(), "")
             else:
                 _blocks.pop(id(block.module), None)
+                block.follow_gathers([])
 
     def __bool__(self) -> bool:
         """Whether any is streamed, or may be in the next step."""
@@ -92,6 +93,16 @@ class ModelWeights:
         staying |= {key for name, key, _ in outline if name in self._trained}
         modules = [block.module for block in self.blocks]
         return survey.survey(self.model, modules, staying, trained_too=trained_too)
+
+    def known_swapper(self) -> str | None:
+        """FSDP on one rank is none, if streaming was asked for: it then reads from the slots."""
+        name = swappers.known_swapper(self.model)
+        is_alone = name == "FSDP" and self.settings.weights == "stream"
+        if not (is_alone and all(swappers.is_sharded_alone(b.module) for b in self.blocks)):
+            return name
+        for block in self.blocks:
+            block.follow_gathers(moving.fsdp_groups(block.module))
+        return None
 
     def use_device(self, device: Device | None) -> None:
         """None for one that weights cannot be streamed to."""
@@ -142,7 +153,7 @@ class ModelWeights:
         is_direct = not self._depth and private.backward_pass() < 0
         if is_direct and (not self._is_in_pass or number <= self._latest_block):
             self._begin_pass()
-        if not self._has_expected:
+        if not (self._has_expected or self.blocks[number].gatherers):
             self._expect(number)
         self._latest_block = number
         self._depth += 1
@@ -203,7 +214,7 @@ class ModelWeights:
 
     def _begin(self) -> None:
         """Before the first pass on a device, the model has its adapters, wrappers and hooks."""
-        if name := swappers.known_swapper(self.model):
+        if name := self.known_swapper():
             self._has_begun = True
             self._leave_to(name)
             return
@@ -221,6 +232,9 @@ class ModelWeights:
         kind = self.settings.weights
         if kind == "stream" or (kind == "auto" and frozen and not self and self.must_leave()):
             self.stream_all()
+        elif kind == "auto" and not (self or device.is_host) and self._shows_homes(frozen):
+            self.stream_all()  # As for a copy of a streamed model.
+            self.is_planned = True
         is_doubtful = swappers.may_have_swapper([block.module for block in self.blocks])
         if (is_doubtful or not self) and not self._shows_homes(frozen):
             self._watched = frozen, swappers.storage_ids(frozen)
@@ -263,7 +277,7 @@ class ModelWeights:
         device, homes = self.device, self.homes
         if not (self._is_due or afresh) or device is None or homes is None:
             return
-        if self.swapper is None and (name := swappers.known_swapper(self.model)):
+        if self.swapper is None and (name := self.known_swapper()):
             self._leave_to(name)
         self._watched = None  # These moves would pass for a swapper's.
         window = self.window or window_on(device)

@@ -16,7 +16,7 @@ from .._devices.device import Device
 from .._devices.registry import device_for
 from .._pytorch import moving
 from .._pytorch.trees import Arguments
-from . import broadcasts, survey, swappers
+from . import broadcasts, survey
 from .homes import home_of
 from .model import ModelWeights, can_stream_to
 
@@ -91,7 +91,7 @@ class Moves:
         weights.use_device(device)
         if device is None or device is not weights.device or device.is_host:
             return
-        if weights.swapper or swappers.known_swapper(model):
+        if weights.swapper or weights.known_swapper():
             weights.choose([False] * len(weights.blocks))
             return
         is_frozen = any(weights.find()) or any(map(survey.awaits_quantising, model.parameters()))

@@ -76,9 +76,8 @@ def survey(
         found = [list(_frozen_in(block, trained_too)) for block in blocks]
         gone = _shared(model, blocks, found).union(staying)
         for weight in (weight for frozen in found for weight in frozen):
-            # A table of codes may be common to all layers, but a wrapper's parts are on one device.
-            needed = weight.tensors if weight.wrappers else [weight.parameter]
-            stays = any(id(tensor) in gone for tensor in needed)
+            # A table of codes, or a device mesh, may be common to all layers.
+            stays = id(weight.parameter) in gone
             weight.tensors = [] if stays else [t for t in weight.tensors if id(t) not in gone]
             weight.views = [pair for pair in weight.views if id(pair[1]) not in gone]
         return [[weight for weight in frozen if weight.tensors] for frozen in found]

@@ -24,6 +24,17 @@ _PARAMETER_MARKS = {
 UNKNOWN = "something other than recoup"
 
 
+def is_sharded_alone(block: nn.Module) -> bool:
+    """On one rank FSDP2 only copies the block's shards for each pass, and never moves them."""
+    groups = moving.fsdp_groups(block)
+    return bool(groups) and all(
+        group.mesh_info.mesh.size() == 1
+        and group.post_forward_mesh_info is not None
+        and type(group.offload_policy).__name__ == "OffloadPolicy"
+        for group in groups
+    )
+
+
 def known_swapper(model: nn.Module) -> str | None:
     for module in model.modules():
         attributes = vars(module)

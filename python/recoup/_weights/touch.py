@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -29,7 +30,7 @@ _WITHOUT_VALUES = re.compile(
     "__get__|__set__|__len__|__hash__|data_ptr|detach|dim|element_size|get_device|is_complex|"
     "is_contiguous|is_floating_point|is_inference|ndimension|nelement|numel|requires_grad_|size|"
     "storage|storage_offset|stride|t|transpose|untyped_storage|view|"
-    "_has_compatible_shallow_copy_type"
+    "_has_compatible_shallow_copy_type|_is_zerotensor|is_conj|is_neg"
 )
 _CONVERSIONS = frozenset({"to", "cuda", "float", "half", "bfloat16"})
 
@@ -176,6 +177,10 @@ def _torch_function(
     return _call(function, args, kwargs, needs_values=not is_idle)
 
 
+def _call_method(self: Tensor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return call(method, self, *args, **kwargs)
+
+
 def _reduce(self: Tensor, protocol: int) -> Any:
     """`torch.save` reads storages only at its end, so it is given the homes themselves."""
     with moving.unseen():
@@ -188,7 +193,14 @@ def _reduce(self: Tensor, protocol: int) -> Any:
 @functools.cache
 def _guarded(own: type) -> type:
     """It has the name of the tensor's own class, which peft tells quantised weights by."""
-    members = {
+    # A library's own methods may make plain views unseen, as GGUF's `as_tensor` does.
+    methods = {
+        name: functools.partialmethod(_call_method, method)
+        for name in set(dir(own)) - set(dir(nn.Parameter))
+        if inspect.isfunction(method := inspect.getattr_static(own, name)) and name[0] != "_"
+    }
+    members: dict[str, object] = {
+        **methods,
         _OWN_CLASS: own,
         "__module__": own.__module__,
         "__slots__": (),

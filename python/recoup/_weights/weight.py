@@ -37,7 +37,7 @@ class Weight:
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
         touch.guard(self._family)
-        _watch_data()
+        _wrap_parameters()
         _by_tensor[id(tensor)] = self
 
     @staticmethod
@@ -48,6 +48,7 @@ class Weight:
             if tensor.untyped_storage().nbytes() != home.bytes:  # A part of a checkpoint's mapping.
                 tensor.data = _laid_out(home.on_host().untyped_storage(), _layout(tensor), 0)
             home.take_in(tensor.untyped_storage())
+            home.maker = weakref.ref(homes)
         is_whole = home is not None and span_bytes(tensor) == home.bytes
         return Weight(tensor, home, relatives) if home is not None and is_whole else None
 
@@ -152,9 +153,11 @@ _by_tensor: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictiona
 
 
 @functools.cache
-def _watch_data() -> None:
-    """Wraps `Parameter.data`, whose results have versions of their own and so hide their writes."""
+def _wrap_parameters() -> None:
+    """The results of `.data` have versions of their own, and so hide their writes. And the deep
+    copy of a model that is too large for the GPU needs homes too."""
     plain: Any = vars(torch._C.TensorBase)["data"]
+    plain_copy: Any = nn.Parameter.__deepcopy__
 
     @private.untraced
     def get_data(parameter: Tensor) -> Tensor:
@@ -178,3 +181,13 @@ def _watch_data() -> None:
             listener()
 
     nn.Parameter.data = property(get_data, set_data)  # type: ignore[assignment]
+
+    def deep_copy(parameter: Tensor, memo: dict[int, object]) -> Tensor:
+        copy: Tensor = plain_copy(parameter, memo)
+        weight = _by_tensor.get(id(parameter))
+        if weight is not None and (homes := weight.home.maker()) and homes.is_crowded():
+            with moving.unseen():
+                Weight.of(copy, [], homes)
+        return copy
+
+    nn.Parameter.__deepcopy__ = deep_copy  # type: ignore[method-assign]

@@ -11,7 +11,7 @@ from recoup._weights import window
 from support import devices
 from support.gpu import standin
 from support.hazards.weights import Int8Weight
-from support.streaming import DEPTH, DIM, Block, Net, inputs, unmanaged
+from support.streaming import DEPTH, DIM, Block, Net, homes_of, inputs, unmanaged
 from support.training import differences, train
 
 WIDE = 4 * DIM
@@ -163,3 +163,30 @@ def test_layerwise_casting_waits_once_for_each_block(pinned):
         return counted["syncs_stream"]
 
     assert waits_of(fp8()) - waits_of(Net()) == DEPTH
+
+
+class Repacking(nn.Linear):
+    """Lays its weight out differently for each kind of device, as quanto's 4-bit weights are."""
+
+    def _apply(self, convert):
+        was_cuda = self.weight.is_cuda
+        super()._apply(convert)
+        if self.weight.is_cuda != was_cuda:
+            self.weight.data = self.weight.data.flip(0)
+        return self
+
+    def forward(self, x):
+        return super().forward(x).flip(-1) if self.weight.is_cuda else super().forward(x)
+
+
+def test_weights_are_packed_as_for_the_device(gpu_place):
+    def repacking():
+        net = Net()
+        for block in net.blocks:
+            block.up.__class__ = Repacking
+        return net
+
+    model = repacking()
+    gpu_place.apply(model)
+    assert differences(record_of(model), record_of(unmanaged(repacking))) == []
+    assert len(homes_of(model)) == 2 * DEPTH

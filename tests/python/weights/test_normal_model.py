@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import recoup
 from recoup._weights.moves import overfills_target
@@ -184,6 +186,38 @@ def test_copies_are_plain_and_independent(pair, tmp_path):
         assert differences(record_of(other), expected) == []
 
 
+def test_copy_of_a_model_that_does_not_fit_has_homes_of_its_own(gpu_place):
+    model, expected = Net(depth=16), record_of(unmanaged(depth=16))
+    with leaving_free(12 * BLOCK_BYTES):
+        gpu_place.apply(model)
+        other = copy.deepcopy(model)
+    through_data(model)
+    assert differences(record_of(other), expected) == []
+    handle = gpu_place.apply(other, weights="auto", device=None)
+    record_of(other, 1)
+    assert handle.stats().streamed_bytes > 0
+
+
+def test_block_cache_can_be_switched_on_and_off(place):
+    hooks = pytest.importorskip("diffusers.hooks")
+
+    def run(training):
+        model = training.model
+        record = training.train()
+        model.enable_cache(hooks.FirstBlockCacheConfig(threshold=0.0))
+        with torch.no_grad(), model.cache_context("sample"):
+            record["sample"] = training.loss()
+        model.disable_cache()
+        return record | {f"later {name}": value for name, value in training.train().items()}
+
+    streamed, plain = (Training("wan", "lora", place.device) for _ in range(2))
+    handle = place.apply(streamed.model, policy="full")
+    streamed.train(), plain.train()
+    before = handle.stats().streamed_bytes
+    assert differences(run(streamed), run(plain)) == []
+    assert handle.stats().streamed_bytes == before > 0
+
+
 def test_cast_reaches_streamed_weights(pair):
     def run(model):
         model.double()
@@ -354,6 +388,25 @@ def swapped_by_hooks(model):
     for block in model.blocks:
         block.register_forward_pre_hook(fetch)
         block.register_forward_hook(evict)
+
+
+def test_weights_stream_under_fsdp_on_one_rank(place, one_rank_group):
+    def sharded():
+        model, mesh = unmanaged(), init_device_mesh(place.device.type, (1,))
+        for part in (*model.blocks, model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    def run(model):
+        record = record_of(model).items()
+        return {name: t.to_local() if hasattr(t, "to_local") else t for name, t in record}
+
+    model = sharded()
+    handle = place.apply(model, device=None)
+    assert differences(run(model), run(sharded())) == []
+    assert handle.stats().streamed_bytes == (2 * DEPTH - 2) * BLOCK_BYTES
+    assert handle.stats().peak_bytes < 3 * BLOCK_BYTES
+    assert not any(is_resident(block.up.weight.to_local()) for block in model.blocks)
 
 
 def marked(model):

@@ -1,6 +1,7 @@
 """Whole sessions drawn from seeds give the bits that they give without recoup."""
 
 import copy
+import gc
 import io
 import random
 
@@ -15,6 +16,14 @@ from support.training import differences
 ACTION_COUNT, DEPTH = 30, 4
 #: For each of the three kinds of home.
 QUICK_SEEDS, ALL_SEEDS = 4, 100
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Each session goes through Python's objects many times."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Session:

@@ -115,7 +115,7 @@ def room_on_80_gib(*, outside=0, fraction=1.0, **more):
             get_per_process_memory_fraction={1: fraction}.__getitem__,
         ),
     ):
-        return CudaMemory(1).room()
+        return CudaMemory(1, is_integrated=False).room()
 
 
 def test_idle_cache_is_free_and_the_context_is_held():

@@ -67,7 +67,7 @@ class Training:
         torch.cuda.empty_cache()
         self.kept, self.temporary = kept_mib * MIB, temporary_mib * MIB
         self.lean = 20 * self.kept + self.temporary
-        self.memory = CudaMemory(0)
+        self.memory = CudaMemory(0, is_integrated=False)
         self.weights = allocate(4 * GIB + 512)
 
     def step(self, budget=None, during=lambda: None, cap=None):
@@ -105,7 +105,7 @@ def test_the_other_allocators(settings):
 @on_the_card
 def test_an_earlier_peak_neither_hides_a_temporary_nor_inflates_it():
     allocate(20 * GIB)
-    memory = CudaMemory(0)
+    memory = CudaMemory(0, is_integrated=False)
     memory.start_afresh()
     start, *_ = memory.meter()
     for _ in range(30):

@@ -28,7 +28,9 @@ class Cuda(Device):
         self.ordinal = device.index
         nothing = torch.empty(0, device=device)  # This starts CUDA, and with it the counters.
         checksums.multipliers(device)  # Made now, so that no step is charged for them.
-        self.memory = CudaMemory(self.ordinal)
+        self.is_integrated = bool(torch.cuda.get_device_properties(device).is_integrated)
+        self.has_host_tier = self.has_host_tier and not self.is_integrated
+        self.memory = CudaMemory(self.ordinal, is_integrated=self.is_integrated)
         self._models: weakref.WeakSet[object] = weakref.WeakSet()
         super().__init__(device, self.new_ledger(nothing))
 
@@ -79,7 +81,7 @@ class Cuda(Device):
         return headroom.ceiling_bytes(room_bytes, seen.lean_bytes or 0, seen.lost_bytes)
 
     def out_of_memory_count(self) -> int:
-        return int(torch.cuda.memory_stats_as_nested_dict(self.ordinal).get("num_ooms", 0))
+        return cudnn.out_of_memory_count(self.device)
 
     def step_ended(self, peak_bytes: int) -> None:
         self.memory.step_ended(peak_bytes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from .. import _engine
 from .cuda_counters import Counters, Meter, read_counters
 from .device import Room, around_collections
 from .headroom import Headroom
@@ -16,6 +17,8 @@ _STALE_CACHE_BYTES = 2**30
 #: NCCL, cuBLAS and kernels that load late ask the driver themselves, and fail if PyTorch's cache
 #: has taken all. This share of the device is left to them between steps.
 _DRIVERS_SHARE = 0.02
+#: An integrated GPU leaves this share of the RAM to the host, which would swap or be killed.
+_HOSTS_SHARE = 1 / 8
 #: cudaMallocAsync counts no failures. A step that breaks off with this share of what it could have
 #: reserved is taken to have had one.
 _FULL_SHARE = 0.9
@@ -59,8 +62,8 @@ class _Step:
 
 
 class CudaMemory:
-    def __init__(self, index: int) -> None:
-        self._index = index
+    def __init__(self, index: int, *, is_integrated: bool) -> None:
+        self._index, self._is_integrated = index, is_integrated
         self.headroom = Headroom()
         self._step: _Step | None = None
         self._meter = Meter(self._read)
@@ -74,7 +77,7 @@ class CudaMemory:
 
     def room(self) -> Room:
         """Free is also the idle cache, within `set_per_process_memory_fraction`."""
-        unused_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
+        unused_bytes, total_bytes = self._unused_and_total_bytes()
         now = self._read()
         outside_bytes = max(total_bytes - unused_bytes - now.reserved_bytes, 0)
         overhead_bytes = min(outside_bytes, _MOST_OVERHEAD_BYTES)
@@ -140,9 +143,15 @@ class CudaMemory:
 
     def _starves_the_driver(self, peak_bytes: int) -> bool:
         """Whether the cache has filled the device, where that of a lean plan might not have."""
-        unused_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
+        unused_bytes, total_bytes = self._unused_and_total_bytes()
         beyond_lean_bytes = peak_bytes - (self.headroom.lean_bytes or peak_bytes)
         return bool(unused_bytes < _DRIVERS_SHARE * total_bytes < beyond_lean_bytes)
+
+    def _unused_and_total_bytes(self) -> tuple[int, int]:
+        unused_bytes, total_bytes = torch.cuda.mem_get_info(self._index)
+        if self._is_integrated:  # Its driver counts the page cache as used.
+            unused_bytes = max(_engine.free_ram_bytes() - int(_HOSTS_SHARE * total_bytes), 0)
+        return min(unused_bytes, total_bytes), total_bytes
 
     def _close_step(self) -> _Step | None:
         self._read()

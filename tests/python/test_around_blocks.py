@@ -1,5 +1,8 @@
 """What other libraries, callers and the blocks themselves do beside the block's own work."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -29,6 +32,17 @@ def test_blocks_stay_managed_when_an_older_forward_is_put_back(wrapped_first):
             recomputed = [block.recomputed_bytes for block in handle.stats().blocks]
             assert recomputed == [recomputed[0]] * 3 and recomputed[0] > 0
     assert handle.stats().steps == 6
+
+
+def test_a_wrapper_that_was_taken_away_is_not_kept_alive():
+    model = Net()
+    recoup.apply(model)
+    undo, wrapper = wrap(model.blocks[0]), weakref.ref(model.blocks[0].forward)
+    model(sample())
+    undo()
+    model(sample())
+    gc.collect()
+    assert wrapper() is None
 
 
 @pytest.mark.parametrize("batch", [2, 40])

@@ -1,6 +1,7 @@
 """Uses of a model that work under PyTorch's checkpoint work under recoup."""
 
 import collections
+import contextlib
 import dataclasses
 
 import pytest
@@ -121,3 +122,22 @@ def test_a_replica_for_data_parallel_computes_with_its_own_weights():
         for name, parameter in module.named_parameters(recurse=False):
             setattr(replica, name, parameter * 0)
     assert not replicas[model](sample()).any()
+
+
+def test_an_argument_that_is_passed_through_keeps_the_order_of_its_sums(device):
+    def route(blocks, x):
+        text = first = x.sin()
+        for block in blocks:
+            x, text = checkpoint(block, x, text, use_reentrant=False)
+        return x * first + text
+
+    assert_exact(lambda: Net(lambda b, x, text: (x + b.mlp(x * text), text), route), device, {})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripting_a_parent_leaves_the_managed_model_in_it():
+    parent = nn.Sequential(model := layers())
+    recoup.apply(model)
+    with contextlib.suppress(Exception):
+        torch.jit.script(parent)
+    assert parent[0] is model

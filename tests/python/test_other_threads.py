@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import recoup
-from support.exactness import record_of
+from support.exactness import assert_exact, record_of
 from support.hazards import Net, loss_of, sample
 from support.training import differences
 
@@ -88,3 +88,24 @@ def test_a_block_that_draws_is_rerun_with_the_same_numbers(name, has_other_threa
             for record in (found, expected)
         )
     assert differences(found, expected) == []
+
+
+class RoundAtRandom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.random.fork_rng([x.device] if x.is_cuda else []):
+            ctx.save_for_backward(x + torch.rand_like(x) / 64)
+        return x.square()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+def test_a_generator_that_ends_where_it_began_is_rewound_too(device):
+    def body(block, x):
+        return x + block.mlp(RoundAtRandom.apply(torch.nn.functional.dropout(x, 0.125)))
+
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(draw).result()
+        assert_exact(lambda: Net(body), device, {"policy": "full"})

@@ -1,7 +1,9 @@
 """A reentrant checkpoint is taken over only once its second pass has done what its first did."""
 
 import contextlib
+import cProfile
 import functools
+import sys
 
 import pytest
 import torch
@@ -162,3 +164,21 @@ def test_a_trainers_own_checkpointing_function_is_exact_and_named_once(device):
     with pytest.warns(recoup.RecoupWarning, match="Function checkpoints it") as caught:
         assert_exact(lambda: Net(route=route), device, {})
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("sharer", ["block", "outside"])
+def test_a_shared_weight_stays_with_torch_since_ddp_counts_its_gradients(sharer, device):
+    def route(blocks, x):
+        x = reentrant(blocks[0], x)
+        return reentrant(blocks[0], x) if sharer == "block" else blocks[0].mlp(x)
+
+    with stays_with_torch("uses one of its trained weights elsewhere"):
+        assert_exact(lambda: Net(route=route), device, {})
+
+
+def test_no_trial_is_passed_while_a_profiler_hides_the_code():
+    runs = []
+    build = checkpointed("around", lambda block, x: runs.append(1) or residual(block, x))
+    with cProfile.Profile() if sys.version_info < (3, 12) else pytest.skip("uses sys.monitoring"):
+        record_of(build, "cpu", {}, steps=3)
+    assert len(runs) == DEPTH * 2 * 3

@@ -132,7 +132,8 @@ class Functions:
         try:
             if role in (Role.SHELL, Role.LEFT):
                 with keeping_saves(callee.name, region):
-                    result = checkpointing.unshared(forward(*arguments[0], **arguments[1]))
+                    result = forward(*arguments[0], **arguments[1])
+                result = checkpointing.unshared(result, arguments)
                 if role is Role.SHELL:
                     self._judge_shell(callee, region, arguments)
             else:
@@ -141,7 +142,7 @@ class Functions:
                 again = functools.partial(self._rerun, self._kind_of(callee), region, body)
                 result = block.call(forward, arguments, compiled, again)
                 if block.holds_blocks:
-                    result = checkpointing.unshared(result)
+                    result = checkpointing.unshared(result, arguments)
                     region.blocks = [inner for inner in region.blocks if inner is not block]
                     self.set_role(callee, Role.SHELL)
                     self._judge_shell(callee, region, arguments)

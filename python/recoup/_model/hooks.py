@@ -77,12 +77,13 @@ class BlockSite:
             return
         if self._patches and self._patches[-1].in_place:
             self._patches.pop().undo()
-        patch = next((p for p in self._patches if p.value is found), None) or self._add(
-            holder, name
-        )
-        self._patches = [*(other for other in self._patches if other is not patch), patch]
+        if any(patch.value is found for patch in self._patches):
+            while self._patches[-1].value is not found:  # They went with what they lay on.
+                self._patches.pop().undo()
+        else:
+            self._patches.append(self._add(holder, name))
         is_wrapped = holder is not self._module or name != "forward"
-        self._compiled = is_wrapped or private.is_compiled_function(patch.previous)
+        self._compiled = is_wrapped or private.is_compiled_function(self._patches[-1].previous)
 
     def remove(self) -> None:
         self._block = None

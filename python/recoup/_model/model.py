@@ -20,7 +20,7 @@ from .._tape.audits import Audits
 from ..settings import Budget, Settings
 from .client import Client, Needs
 from .placement import Placement
-from .trial import Trial
+from .trial import Trials
 
 _OPTIMIZER_STATES = int(_engine.MARGINS["optimizer_states"])
 
@@ -37,10 +37,7 @@ class ManagedModel:
         #: Of the frozen weights, if its blocks are known beforehand.
         self.placement: Placement | None = None
         self._training = None if model is None else _Training(model)
-        #: For each kind of reentrant checkpoint.
-        self.trials: dict[object, Trial] = {}
-        #: Whether the last step left a checkpoint to its library that may now be taken over.
-        self.was_on_trial = False
+        self.trials = Trials(self.audits)
         self._was_refused = False
         self._has_warned_of_graph = False
         self._watch = None if model is None else raw_access.watch()
@@ -103,7 +100,7 @@ class ManagedModel:
         if self.placement is not None:
             self.placement.before_step(client, needs)
         refusal = client.begin_step(needs)
-        if self._ends_trial() and refusal is not None:
+        if self.trials.begin_step() and refusal is not None:
             refusal = None  # The library's peak says nothing of the floor, so this step finds it.
             client.begin_refused_step()
         while refusal is not None and self.placement and self.placement.make_room(client):
@@ -120,10 +117,6 @@ class ManagedModel:
         self._was_refused = False
         if overruled:
             client.begin_refused_step()
-
-    def _ends_trial(self) -> bool:
-        was_on_trial, self.was_on_trial = self.was_on_trial, False
-        return was_on_trial and any(trial.is_passed for trial in self.trials.values())
 
     def warn_of_one_graph(self) -> None:
         if not self._has_warned_of_graph:

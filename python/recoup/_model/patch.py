@@ -116,8 +116,11 @@ class _Patches:
         return replica
 
     def _prepare_script(self) -> nn.Module | None:
-        """TorchScript needs the source of each `forward`, so it gets modules without patches."""
-        return _shallow_tree(self._module())
+        """TorchScript needs the source of each `forward`, so it gets modules without patches.
+
+        Not where it scripts a parent, in which it would put the copy in the module's place.
+        """
+        return _shallow_tree(self._module()) if private.is_scripting_root() else self._module()
 
     def _without_patches(self, attributes: dict[str, Any]) -> dict[str, Any]:
         plain = dict(attributes)

@@ -128,13 +128,7 @@ def _trial_of(request: Request, managed: ManagedModel | None) -> Trial | None:
     """None if the call can be taken over."""
     if not request.is_reentrant or managed is None:
         return None
-    callee = Callee(request.function, request.arguments[0])
-    kind = callee.key, *map(type, callee.modules)
-    trial = managed.trials.get(kind) or managed.trials.setdefault(
-        kind, Trial(callee.name, managed.audits)
-    )
-    managed.was_on_trial |= not (trial.is_passed or trial.has_failed)
-    return None if trial.is_passed else trial
+    return managed.trials.of(Callee(request.function, request.arguments[0]))
 
 
 def _run_on_trial(

@@ -25,6 +25,7 @@ from .._tape.call import current
 from .._tape.executed import Executed
 from .._tape.module_state import OwnState
 from .._tape.repeat import results_in
+from .callee import Callee
 from .request import Function
 
 #: They read the gradient mode only to choose what to save, or whether to checkpoint.
@@ -35,12 +36,50 @@ _HARMLESS_READERS = frozenset(
 _HIDDEN_SHARE = 1 / 64
 
 
+class Trials:
+    """Those of one model, by the kind of call."""
+
+    def __init__(self, audits: Audits) -> None:
+        self.audits = audits
+        self._trials: dict[object, Trial] = {}
+        self._was_open = False
+        self._backward_pass = -1
+        self._users: dict[int, Trial] = {}
+
+    def of(self, callee: Callee) -> Trial | None:
+        """None if the call can be taken over."""
+        kind = callee.key, *map(type, callee.modules)
+        trial = self._trials.get(kind) or self._trials.setdefault(kind, Trial(callee.name, self))
+        self._was_open |= not (trial.is_passed or trial.has_failed)
+        return None if trial.is_passed else trial
+
+    def begin_step(self) -> bool:
+        """Returns whether the last step left a checkpoint to its library that may be taken over."""
+        was_open, self._was_open = self._was_open, False
+        return was_open and not all(trial.has_failed for trial in self._trials.values())
+
+    def note_weights(self, trial: Trial, nodes: list[Any]) -> None:
+        """`nodes` accumulate the gradients of the weights that one second pass has used.
+
+        Each such checkpoint adds to a gradient by itself, and a graph that was taken over only
+        once. That rounds differently, and DDP's `static_graph` counts on the number.
+        """
+        if self._backward_pass != private.backward_pass():
+            self._backward_pass, self._users = private.backward_pass(), {}
+        for node in nodes:
+            earlier = self._users.get(id(node.variable))
+            self._users[id(node.variable)] = trial
+            if earlier is not None or private.is_in_this_backward(node):
+                for sharer in (trial, earlier or trial):
+                    sharer.fail("a step uses one of its trained weights elsewhere too")
+
+
 class Trial:
     """Of one kind of call."""
 
-    def __init__(self, name: str, audits: Audits) -> None:
+    def __init__(self, name: str, trials: Trials) -> None:
         self._name = name
-        self._audits = audits
+        self._trials = trials
         self._has_matched = False
         self.has_failed = False
 
@@ -55,36 +94,43 @@ class Trial:
         return run() if call is None or call.is_over else call.leave_to_library(run)
 
     def _watched(self, function: Function, module: nn.Module | None) -> Function:
-        first: list[list[int]] = []
+        passes: list[tuple[list[int], bool]] = []
 
         @private.eager
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self.has_failed:
                 return function(*args, **kwargs)
-            state = None if module is None or not first else OwnState(module)
-            result, seen = _Pass(module, is_first=not first).run(function, (args, kwargs))
-            if seen.objection or (first and first[0] != seen.results):
-                self._fail(seen.objection or "its second pass returns other values than its first")
-            elif not first:
-                first.append(seen.results)
-            else:
+            state = OwnState(module) if passes and module is not None else None
+            result, seen = _Pass(module, is_first=not passes).run(function, (args, kwargs))
+            passes.append((seen.results, seen.is_complete))
+            if seen.objection or seen.results != passes[0][0]:
+                self.fail(seen.objection or "its second pass returns other values than its first")
+            if len(passes) == 2:  # A retained graph has more, which use the same weights.
+                self._trials.note_weights(self, seen.accumulators)
+            if len(passes) > 1 and not self.has_failed:
                 if state is not None:  # As in plain training, which later steps will equal.
                     state.put_back()
-                private.after_backward(lambda: setattr(self, "_has_matched", True))
+                if all(is_complete for _, is_complete in passes):
+                    private.after_backward(lambda: setattr(self, "_has_matched", True))
             return result
 
         return watched
 
-    def _fail(self, objection: str) -> None:
-        self.has_failed = True
-        cause = f"its checkpoint is reentrant, and {objection}."
-        self._audits.warn_of_slower_way(self._name, f"reentrant/{objection}", cause)
+    def fail(self, objection: str) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            cause = f"its checkpoint is reentrant, and {objection}."
+            self._trials.audits.warn_of_slower_way(self._name, f"reentrant/{objection}", cause)
 
 
 class _Seen(NamedTuple):
     #: Their checksums.
     results: list[int]
     objection: str
+    #: Whether all of its code could be watched.
+    is_complete: bool
+    #: The nodes of its graph that add to a weight's gradient.
+    accumulators: list[Any]
 
 
 class _Pass:
@@ -108,15 +154,18 @@ class _Pass:
         self._written -= set(_storages(results)) - set(_storages(inputs))
         if self._module is not None:
             self._written -= set(_storages(OwnState.buffers_of(self._module)))
-        objection = ""
+        nodes, objection = _graph_of(results), ""
         if _reads_gradient_mode(executed):
             objection = "its code asks whether gradients are enabled"
         elif self._written:
             objection = "it writes to a tensor that outlives it"
-        elif self._hidden_bytes(results, inputs) > _HIDDEN_SHARE * sum(t.nbytes for t in inputs):
+        elif self._hidden_bytes(nodes, inputs) > _HIDDEN_SHARE * sum(t.nbytes for t in inputs):
             objection = "an autograd.Function in it keeps tensors as attributes of `ctx`"
         with private.no_dispatch():
-            return _Seen([checksums.fingerprint(t.detach().clone()) for t in results], objection)
+            sums = [checksums.fingerprint(tensor.detach().clone()) for tensor in results]
+        leaves = [node for node in nodes if hasattr(node, "variable")]
+        weights = [node for node in leaves if all(node.variable is not t for t in inputs)]
+        return _Seen(sums, objection, executed.is_complete, weights)
 
     @private.untraced
     def _run_operator(
@@ -135,16 +184,20 @@ class _Pass:
         self._made.update(set(_storages(_engine.flatten(result))) - set(inputs))
         return result
 
-    def _hidden_bytes(self, results: list[Tensor], inputs: list[Tensor]) -> int:
+    def _hidden_bytes(self, nodes: set[Any], inputs: list[Tensor]) -> int:
         """What this pass's graph holds without having saved it, where no hook can reach it."""
-        nodes, seen, kept = [tensor.grad_fn for tensor in results], set(), []
-        while nodes:
-            if (node := nodes.pop()) is not None and node not in seen:
-                seen.add(node)
-                nodes += [parent for parent, _ in node.next_functions]
-                kept += subclasses.plain_tensors_in(getattr(node, "__dict__", None))
+        kept = subclasses.plain_tensors_in([getattr(node, "__dict__", None) for node in nodes])
         own = {*self._made, *_storages([t for t in inputs if t.requires_grad])}
         return sum(storage.nbytes() for storage in own.intersection(_storages(kept)))
+
+
+def _graph_of(results: list[Tensor]) -> set[Any]:
+    nodes, seen = [tensor.grad_fn for tensor in results], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [parent for parent, _ in node.next_functions]
+    return seen
 
 
 def _reads_gradient_mode(executed: Executed) -> bool:

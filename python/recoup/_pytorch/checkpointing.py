@@ -109,13 +109,21 @@ def _is_shared(tensor: torch.Tensor) -> bool:
     return private.storage_use_count(tensor.untyped_storage()._cdata) > 2
 
 
-def _cloning(is_chosen: Callable[[torch.Tensor], bool], result: Any) -> Any:
-    if not any(map(is_chosen, trees.tensors_in(result, []))):
-        return result
-    return trees.rebuild(result, torch.Tensor, lambda t: t.clone() if is_chosen(t) else t)
+def _cloning(result: Any, chosen: list[torch.Tensor]) -> Any:
+    clones = {id(tensor): tensor.clone() for tensor in chosen}
+    return trees.rebuild(result, torch.Tensor, lambda t: clones.get(id(t), t)) if clones else result
 
 
-#: The caller may write to what a checkpoint returns, since PyTorch saves none of it. The first is
-#: for a function on a tape, whose operations must not depend on what the plan holds.
-writable = functools.partial(_cloning, _saves_itself)
-unshared = functools.partial(_cloning, _is_shared)
+def writable(result: Any) -> Any:
+    """The caller may write to what a checkpoint returns, since PyTorch saves none of it.
+
+    This is for a function on a tape, whose operations must not depend on what the plan holds.
+    """
+    return _cloning(result, list(filter(_saves_itself, trees.tensors_in(result, []))))
+
+
+def unshared(result: Any, arguments: trees.Arguments) -> Any:
+    """As `writable`, whatever has saved the result. Cloning an argument would regroup its sums."""
+    given = set(map(id, trees.tensors_in(arguments, [])))
+    made = [tensor for tensor in trees.tensors_in(result, []) if id(tensor) not in given]
+    return _cloning(result, list(filter(_is_shared, made)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -249,6 +250,11 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
+def is_in_this_backward(node: object) -> bool:
+    """Whether the backward pass that this thread is in has run that node, or will."""
+    return bool(_C._will_engine_execute_node(node))
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -424,6 +430,11 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 
 def has_gradient_hook(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
+
+
+def is_scripting_root() -> bool:
+    """Asked by a `__prepare_scriptable__`: whether `torch.jit.script` was given that module."""
+    return not sys._getframe(2).f_locals.get("memo")
 
 
 def flat_parameter(module: nn.Module) -> object:

@@ -17,6 +17,7 @@ class Executed:
 
     def __init__(self) -> None:
         self._globals: dict[CodeType, dict[str, Any]] = {}
+        self.is_complete = True
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
@@ -24,6 +25,7 @@ class Executed:
         profiler = sys.getprofile()
         outer = getattr(profiler, "__self__", None)
         if profiler is not None and not isinstance(outer, Executed):
+            self.is_complete = False
             yield
             return
         try:
@@ -46,3 +48,4 @@ class Executed:
             self._globals[frame.f_code] = frame.f_globals
             if frame.f_code.co_filename.endswith(private.FRAME_COMPILER_FILE):
                 sys.setprofile(None)  # Compiling would take several times as long.
+                self.is_complete = False

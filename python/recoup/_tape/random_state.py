@@ -1,7 +1,7 @@
 """The process's generators as a forward found them.
 
 Rewinding a generator makes every other thread that draws from it repeat its numbers, as a data
-loader's would its samples. So only those are rewound that the forward itself has drawn from.
+loader's would its samples. So beside other threads, only those are rewound that forward has used.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from .executed import Executed
 
 #: The modules that have a global generator.
 MODULES = frozenset({"random", "numpy.random"})
+#: PyTorch's generators. That of the block's device is always rewound, as by PyTorch's checkpoint.
+_DEVICE, _HOST = "device", "host"
 #: 624 words and a position.
 _TWISTER_BYTES = 2500
 #: A state takes 5 to 24 KiB and seldom changes, so the same object stands for it until it does.
@@ -29,7 +31,7 @@ _latest: dict[object, tuple[Any, Any]] = {}
 
 
 class _Source(NamedTuple):
-    #: One of `MODULES`, or empty for one of PyTorch's generators.
+    #: One of `MODULES`, or else `_DEVICE` or `_HOST`.
     module: str
     get: Callable[[], Any]
     put: Callable[[Any], object]
@@ -45,10 +47,15 @@ class RandomState:
 
     def finish(self, drawn_from: frozenset[str] = frozenset()) -> None:
         """Forward has ended. `drawn_from` are the modules that its code is known to use."""
-        moved = [(source, state) for source, state in self._states if source.get() is not state]
-        own = (MODULES if threading.active_count() == 1 else drawn_from) | {""}
-        self._states = [entry for entry in moved if entry[0].module in own]
-        self._in_doubt = [entry for entry in moved if entry[0].module not in own]
+        if threading.active_count() == 1:
+            return
+        states, self._states = self._states, []
+        for source, state in states:
+            # One that has not moved may still have been drawn from, as under `fork_rng`.
+            is_own = source.module in (_DEVICE, *drawn_from) or (
+                source.module == _HOST and source.get() is not state
+            )
+            (self._states if is_own else self._in_doubt).append((source, state))
 
     def claim_doubtful(self) -> frozenset[str]:
         """For when a re-run without them has differed. Returns the modules that it adds."""
@@ -70,8 +77,12 @@ class RandomState:
 
 
 def torch_sources(device_generator: torch.Generator | None) -> list[_Source]:
-    generators = filter(None, {torch.default_generator, device_generator})
-    return [_Source("", functools.partial(_torch_state, g), g.set_state) for g in generators]
+    generators = {torch.default_generator: _HOST, device_generator: _DEVICE}
+    return [
+        _Source(name, functools.partial(_torch_state, generator), generator.set_state)
+        for generator, name in generators.items()
+        if generator is not None
+    ]
 
 
 def python_sources() -> list[_Source]:

@@ -18,6 +18,16 @@ static PyObject *checksum_on_host(PyObject *storage, byte_range range) {
     return PyLong_FromUnsignedLongLong(bytes ? rc_checksum(0, data + range.from, bytes) : 0);
 }
 
+static PyObject *checksum_on_device(Call *call, PyObject *storage, byte_range range) {
+    PyObject *ends = Py_BuildValue("LL", range.from, range.until);
+    if (!ends) return NULL;
+    PyObject *checksum = METHOD(call, checksum_on_device, storage, ends);
+    while (!checksum && ledger_sheds_for_retry(call->ledger))
+        checksum = METHOD(call, checksum_on_device, storage, ends);
+    Py_DECREF(ends);
+    return checksum;
+}
+
 PyObject *checksum_of_range(Call *call, PyObject *tensor, byte_range range) {
     PyObject *storage = METHOD0(tensor, untyped_storage);
     long long bytes = storage ? take_integer(METHOD0(storage, nbytes)) : -1;
@@ -25,10 +35,10 @@ PyObject *checksum_of_range(Call *call, PyObject *tensor, byte_range range) {
     int is_on_host = bytes < 0 ? -1 : 0;
     if (bytes >= 0 && call->is_host)
         is_on_host = take_truth(PyObject_GetAttr(tensor, NAME(is_cpu)));
-    PyObject *checksum = is_on_host > 0 ? checksum_on_host(storage, range) : NULL;
-    PyObject *ends = is_on_host == 0 ? Py_BuildValue("LL", range.from, range.until) : NULL;
-    if (ends) checksum = METHOD(call, checksum_on_device, storage, ends);
-    Py_XDECREF(ends);
+    PyObject *checksum = NULL;
+    if (is_on_host >= 0)
+        checksum = is_on_host ? checksum_on_host(storage, range)
+                              : checksum_on_device(call, storage, range);
     Py_XDECREF(storage);
     return checksum;
 }

@@ -112,6 +112,12 @@ static bool is_changed(void *object) {
     /* On a GPU a comparison is read after backward, and would raise for a write that is known. */
     if (self->version != before) Py_CLEAR(self->checksum);
     int differs = has_other_bytes(self);
+    /* This is asked while memory is being freed. A device too full for a checksum is no sign of a
+     * write, so the version counter alone has to tell, as it does for PyTorch's checkpoint. */
+    if (differs < 0 && PyErr_ExceptionMatches(TORCH(OutOfMemoryError))) {
+        PyErr_Clear();
+        differs = 0;
+    }
     if (differs < 0) ledger_stash_error(self->call->ledger);
     return differs != 0 || self->version != before;
 }

@@ -87,17 +87,17 @@ class _Copy:
     """The storage points to this copy on the device for as long as the copy lives."""
 
     def __init__(self, storage: UntypedStorage, home: Home) -> None:
-        self._storage, self._home = storage, home
+        self._storage, self.home = storage, home
         self._memory = home.on_host().to(storage.device, copy=True)
         home.release_pages()
         home.copy = ref(self)
         self._show(storages.address(self._memory))
 
     def _show(self, address: int) -> None:
-        is_at_home = home_of(self._storage) is self._home
-        self._home.copy_address = address
+        is_at_home = home_of(self._storage) is self.home
+        self.home.copy_address = address
         if is_at_home:
-            moving.point(self._storage, self._home.shown_address)
+            moving.point(self._storage, self.home.shown_address)
 
     def __del__(self) -> None:
         self._show(0)
@@ -105,7 +105,7 @@ class _Copy:
     @contextlib.contextmanager
     def writing_back(self) -> Iterator[None]:
         """Compares the bytes, since collectives and writes through `.data` move no version on."""
-        home = self._home
+        home = self.home
         with moving.unseen():
             before = self._memory.clone()
         try:
@@ -147,6 +147,7 @@ def _call(
         result = function(*args, **kwargs)
         if copies and hasattr(result, "is_completed"):  # A collective that is still under way.
             result.wait()
+    copies = [copy for copy in copies if not copy.home.is_reachable]
     with private.no_torch_function():
         results = trees.tensors_in(result, [])
         guard(part for tensor in results for part in parts_of(tensor))

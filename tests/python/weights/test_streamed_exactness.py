@@ -329,6 +329,15 @@ def test_blocks_may_be_called_without_the_model(place, order):
     assert handle.stats().streamed_bytes > 0
 
 
+def test_compiler_still_traces_the_data_of_a_parameter():
+    model = Net(depth=2)
+    recoup.apply(model, weights="stream")
+    record_of(model, 1)
+    weight = model.blocks[0].up.weight
+    doubled = torch.compile(lambda: weight.data * 2, backend="aot_eager", fullgraph=True)
+    assert torch.equal(doubled(), weight * 2)
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_compiled_model_trains_exactly(place, whole):
     def run(model):

@@ -19,7 +19,6 @@ standin = sys.modules.get("standin")
 _RUN = Path(__file__).parents[1] / "standin" / "run"
 _CANNOT_SERVE = 77  # The status of `run` for a torch that it cannot serve.
 _MIB = 2**20
-_excused = collections.Counter()
 
 
 def make_workspaces():
@@ -126,7 +125,7 @@ def skip_on_standin(device, lacking):
 
 def unexpected_problems():
     """What the stand-in has reported so far, outside `expecting_problems`."""
-    return standin.problems() - _excused if standin else collections.Counter()
+    return standin.problems() - standin.excused if standin else collections.Counter()
 
 
 @contextlib.contextmanager
@@ -137,7 +136,7 @@ def expecting_problems():
         yield found
     finally:
         found.update(unexpected_problems() - before)
-        _excused.update(found)
+        standin.excused.update(found)
 
 
 def run_on_standin(*arguments, **variables):

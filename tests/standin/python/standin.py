@@ -12,6 +12,9 @@ import sys
 import time
 from unittest import mock
 
+#: Problems that a test has caused on purpose, which are not listed at exit.
+excused = collections.Counter()
+
 _ticks = itertools.count()
 _libcuda = ctypes.CDLL("libcuda.so.1")
 _libcuda.standin_report.restype = ctypes.c_char_p
@@ -79,5 +82,5 @@ def start(torch):
 def _finish(torch):
     if torch.cuda.is_initialized():
         torch.ops.standin.await_autograd()
-    for text, count in problems().items():
+    for text, count in (problems() - excused).items():
         print(f"standin: {count:.0f} times: {text}", file=sys.stderr)

@@ -5,8 +5,8 @@ import torch
 
 from recoup._pytorch import checksums
 
-#: Its own checksum; one row; short rows with odd bytes; long rows.
-SHAPES = [(4, 8), (8, 32), (61, 511), (1024, 1024)]
+#: Its own checksum; one row; short rows, with odd bytes and without; long rows.
+SHAPES = [(4, 8), (8, 32), (61, 511), (139, 64), (1024, 1024)]
 
 
 def swap(x, first, second):
@@ -32,18 +32,19 @@ CHANGES = {
 }
 
 
-def checksum_of(x, start=0):
+def checksum_of(x, start=0, take=checksums.checksum):
     """`start` bytes of something else come first in the storage."""
     padded = torch.cat([x.new_ones(start, dtype=torch.uint8), x.view(-1).view(torch.uint8)])
-    return checksums.checksum(padded.untyped_storage(), start, padded.nbytes)
+    return take(padded.untyped_storage(), start, padded.nbytes)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_kind_of_change_shows(shape, dtype, device):
+@pytest.mark.parametrize("take", [checksums.checksum, checksums.column_sums])
+def test_every_kind_of_change_shows(take, shape, dtype, device):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    expected = checksum_of(x)
-    missed = [n for n, f in CHANGES.items() if torch.equal(checksum_of(f(x.clone())), expected)]
+    expected = checksum_of(x, 0, take)
+    missed = [n for n, f in CHANGES.items() if checksum_of(f(x.clone()), 0, take).equal(expected)]
     assert missed == []
 
 

@@ -8,15 +8,10 @@ import weakref
 import torch
 
 from .. import _engine
-from .._pytorch import checksums, cudnn
+from .._pytorch import checksums, cudnn, private
 from . import expandable_segments, headroom
 from .cuda_memory import CudaMemory
 from .device import Device, Room
-
-
-def _stream(ordinal: int) -> int:
-    """Asked at each use. In backward, autograd's thread has the stream of the forward."""
-    return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
 class Cuda(Device):
@@ -36,11 +31,11 @@ class Cuda(Device):
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
         # The ledger must not refer back to the device: the collector cannot see into it.
-        meter, stream = self.memory.meter, functools.partial(_stream, self.ordinal)
+        meter, stream = self.memory.meter, functools.partial(private.cuda_stream(), self.ordinal)
         return _engine.Ledger(nothing, self.ordinal, self.ordinal, meter, stream, False, 0, 0, 0)
 
     def stream(self) -> int:
-        return _stream(self.ordinal)
+        return private.cuda_stream()(self.ordinal)
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.ordinal)

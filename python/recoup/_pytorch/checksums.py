@@ -2,12 +2,13 @@
 
 The bytes are read once, as rows of 64-bit words, and each column is summed. A row's length is a
 prime, so it lines up with no dimension of a tensor, and a word that moves lands in another column.
-Each half of each sum is then multiplied by a random number of its own, and the products are added.
+That takes one kernel. Two more shrink the sums to one word, where a step holds thousands of them.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from . import private
 from .storages import bytes_of
 
 _WORD_BYTES = 8
-#: Words in a row. Small tensors get short rows, so that the temporaries stay a small share of them.
-_SHORT_ROW, _LONG_ROW, _LONG_FROM_BYTES = 139, 4091, 2**20
+#: Words in a row. Small tensors get short rows, so that the sums stay a small share of them.
+_SHORT_ROWS, _LONG_ROWS, _LONG_FROM_BYTES = range(131, 256), range(1009, 1300), 2**20
 #: The least that the caching allocator hands out. So few bytes serve as their own checksum.
 _LEAST_ALLOCATION_BYTES = 512
 
@@ -28,25 +29,50 @@ def multipliers(device: torch.device) -> Tensor:
     """Enough for both halves of each column's sum."""
     generator = torch.Generator().manual_seed(0)
     with private.no_dispatch(), torch.inference_mode(False):
-        drawn = torch.empty(2 * _LONG_ROW, dtype=torch.int64, device="cpu")
+        drawn = torch.empty(4 * _LONG_ROWS.stop, dtype=torch.int64, device="cpu")
         return drawn.random_(-(2**63), None, generator=generator).bitwise_or_(1).to(device)
 
 
-def checksum(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
-    """Of these bytes, as a tensor on their device."""
+@functools.lru_cache(maxsize=4096)
+def _rows(word_count: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """A size and a stride. Rows overlap a little, so that the last ends with the last word.
+
+    The number of rows is odd if it can be. Otherwise flipping the top bit of every word, as
+    negating float64 does, would cancel in each column.
+    """
+    lengths = _SHORT_ROWS if word_count * _WORD_BYTES < _LONG_FROM_BYTES else _LONG_ROWS
+    primes = [
+        n for n in lengths if n <= word_count and all(n % d for d in range(2, math.isqrt(n) + 1))
+    ]
+    length = min(primes or [word_count], key=lambda n: (word_count // n % 2 == 0, word_count % n))
+    return (word_count // length, length + word_count % length), (length, 1)
+
+
+def column_sums(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
+    """A checksum of these bytes, as a tensor of up to 20 KiB on their device."""
     with private.no_dispatch():
-        data = bytes_of(storage)[start:end]
-        if len(data) <= _LEAST_ALLOCATION_BYTES:
-            return data.clone()
+        if end - start <= _LEAST_ALLOCATION_BYTES:
+            return bytes_of(storage)[start:end].clone()
         if start % _WORD_BYTES:
-            data = data.clone()
-        row = _SHORT_ROW if len(data) < _LONG_FROM_BYTES else _LONG_ROW
-        row = min(row, len(data) // _WORD_BYTES)
-        rest_bytes = len(data) % (row * _WORD_BYTES)
-        sums = data[: len(data) - rest_bytes].view(torch.int64).view(-1, row).sum(0)
-        sums.view(torch.uint8)[:rest_bytes].add_(data[len(data) - rest_bytes :])
+            return column_sums(
+                bytes_of(storage)[start:end].clone().untyped_storage(), 0, end - start
+            )
+        word_count, odd_bytes = divmod(end - start, _WORD_BYTES)
+        words = torch.empty(0, dtype=torch.int64, device=storage.device)
+        sums = words.set_(storage, start // _WORD_BYTES, *_rows(word_count)).sum(0)
+        if odd_bytes:
+            sums.view(torch.uint8)[:odd_bytes].add_(bytes_of(storage)[end - odd_bytes : end])
+        return sums
+
+
+def checksum(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
+    """One that fits the least allocation. Each half of each sum gets a random multiplier."""
+    sums = column_sums(storage, start, end)
+    if sums.dtype == torch.uint8:
+        return sums
+    with private.no_dispatch():
         halves = sums.view(torch.int32)
-        return (halves * multipliers(data.device)[: len(halves)]).sum()
+        return (halves * multipliers(sums.device)[: len(halves)]).sum()
 
 
 def fingerprint(tensor: Tensor) -> int:

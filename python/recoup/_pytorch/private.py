@@ -29,6 +29,13 @@ _FRAMES: Any = _C._dynamo.eval_frame
 ALLOCATOR_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libc10.so")
 ALLOCATOR_SYMBOLS = ("_ZN3c109alloc_cpuEm", "_ZN3c108free_cpuEPv")
 
+
+def cuda_stream() -> Callable[[int], int]:
+    """What gives the handle of this thread's stream on a GPU. In backward that is forward's."""
+    found: Callable[[int], int] = _C._cuda_getCurrentRawStream
+    return found
+
+
 # --- Tensors and storages ------------------------------------------------------------------------
 
 make_alias: Callable[..., Tensor] = Tensor._make_subclass

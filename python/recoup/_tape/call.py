@@ -296,7 +296,11 @@ class Call(_engine.Call):
 
     @private.untraced
     def checksum_on_device(self, storage: torch.UntypedStorage, ends: tuple[int, int]) -> object:
-        return 0 if storage.device.type == "meta" else checksums.checksum(storage, *ends)
+        if storage.device.type == "meta":
+            return 0
+        # Such a call holds one for every result.
+        take = checksums.checksum if self.verifies or self.is_first else checksums.column_sums
+        return take(storage, *ends)
 
     @private.untraced
     def compare(self, expected: object, found: object, what: str | None) -> bool:

@@ -252,15 +252,15 @@ def test_reentrant_with_inputs_that_need_no_gradient_gives_its_weights_none():
 def test_reentrant_gives_zeros_to_what_feeds_only_an_unused_output():
     def call(model, index, x, text):
         def two_streams(x, text):
-            return model.blocks[index](x, text), model.spare(x), [x.sin()]
+            return model.blocks[index](x, text), model.spares[index](x), [x.sin()]
 
         x, _, (cut_off,) = reentrant(two_streams, x.t().contiguous().t(), text)
         return x + cut_off
 
     def build():
         model = styles.Model(call)
-        model.spare = nn.Linear(styles.WIDTH, 2, device=devices.current())
-        return model
+        model.spares = nn.ModuleList(nn.Linear(styles.WIDTH, 2) for _ in model.blocks)
+        return model.to(devices.current())
 
     assert differences(*both(build, small_loss)) == []
 

@@ -225,10 +225,15 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
         for policy in compare.policies(kept, p, n_layer)
         if policy.name != "auto"
     }
-    profile, *others = map(traced.settled, traced.profiles_for(Policy()))
-    auto = outcome(profile, Policy())
-    for other in others:
-        planned = outcome(other, Policy())
+
+    def settled_auto(unsettled: Profile) -> tuple[Profile, Outcome]:
+        profile = traced.settled(unsettled)
+        planned = outcome(profile, Policy())
+        starts = traced.spare_bytes_in(unsettled, Policy()) >= 0
+        return profile, dataclasses.replace(planned, fits=planned.fits and starts)
+
+    (profile, auto), *others = map(settled_auto, traced.profiles_for(Policy()))
+    for other, planned in others:
         # On a CPU, weights are streamed only if nothing else meets the budget.
         is_faster = training.machine.is_gpu and _WORTH_STREAMING * planned.seconds < auto.seconds
         if not auto.fits or (planned.fits and is_faster):

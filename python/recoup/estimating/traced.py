@@ -74,8 +74,13 @@ class Trace:
 
     def spare_bytes(self, policy: Policy) -> int:
         """What the policy's leanest plan leaves of the budget; negative if it is over."""
-        profiles = self.profiles_for(policy)
-        return max(compare.spare_bytes(each, policy, self.after_step_bytes) for each in profiles)
+        return max(self.spare_bytes_in(each, policy) for each in self.profiles_for(policy))
+
+    def spare_bytes_in(self, profile: Profile, policy: Policy) -> int:
+        spare_bytes = compare.spare_bytes(profile, policy, self.after_step_bytes)
+        if policy.name != "auto":
+            return spare_bytes
+        return spare_bytes - (self._least_bytes(profile) - self._lean_bytes(profile))
 
     @property
     def fits(self) -> bool:
@@ -85,12 +90,29 @@ class Trace:
     def floor(self) -> Budget:
         profiles = self.profiles_for(Policy())
         floors = [
-            each.memory.least_budget(each.budget, self._lean_bytes(each)) for each in profiles
+            each.memory.least_budget(each.budget, self._least_bytes(each)) for each in profiles
         ]
         return min(floors, key=lambda floor: floor.bytes)
 
     def _lean_bytes(self, profile: Profile) -> int:
         return compare.bounded_bytes(profile.plan(Policy()), profile.budget, self.after_step_bytes)
+
+    def _least_bytes(self, profile: Profile) -> int:
+        """For the leanest plan, and on a GPU for the first step too.
+
+        The first call of each kind of block runs before anything is known of it, and offloads only
+        its arguments. Its backward then replays from those, which may take more than any plan does.
+        """
+        lean_bytes = self._lean_bytes(profile)
+        if not (self.training.machine.is_gpu and profile.links):
+            return lean_bytes
+        (link,) = profile.links
+        host_bytes = sum(self.kept.plan(Policy("full_offload")).tier_bytes)
+        host_bytes += profile.weight_bytes * (profile.weights != "keep")
+        if host_bytes >= link.capacity_bytes:
+            return lean_bytes
+        link = dataclasses.replace(link, capacity_bytes=host_bytes)
+        return max(lean_bytes, profile.plan(Policy(), 0, (link,)).peak_bytes)
 
     def settled(self, profile: Profile) -> Profile:
         """With the wider margin at which "auto" settles on a GPU that has room to spare."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._devices.headroom import ceiling_bytes
+from .._weights.model import DEFAULT_SLOTS
 from ..blocks import Selector
 from ..profiles import Link, Policy, Profile, compare
 from ..profiles.profile import MOST_BYTES
@@ -102,6 +103,7 @@ class Trace:
 
         The first call of each kind of block runs before anything is known of it, and offloads only
         its arguments. Its backward then replays from those, which may take more than any plan does.
+        Streamed weights have their usual slots, where the leanest plan may have fewer.
         """
         lean_bytes = self._lean_bytes(profile)
         if not (self.training.machine.is_gpu and profile.links):
@@ -109,10 +111,12 @@ class Trace:
         (link,) = profile.links
         host_bytes = sum(self.kept.plan(Policy("full_offload")).tier_bytes)
         host_bytes += profile.weight_bytes * (profile.weights != "keep")
-        if host_bytes >= link.capacity_bytes:
-            return lean_bytes
-        link = dataclasses.replace(link, capacity_bytes=host_bytes)
-        return max(lean_bytes, profile.plan(Policy(), 0, (link,)).peak_bytes)
+        link = dataclasses.replace(link, capacity_bytes=min(host_bytes, link.capacity_bytes))
+        first = profile.plan(Policy(), 0, (link,))
+        first_bytes = first.peak_bytes
+        if 0 < first.weight_slots < DEFAULT_SLOTS and profile.budget.kind != "min":
+            first_bytes += (DEFAULT_SLOTS - first.weight_slots) * max(profile.calls["weight_bytes"])
+        return max(lean_bytes, first_bytes)
 
     def settled(self, profile: Profile) -> Profile:
         """With the wider margin at which "auto" settles on a GPU that has room to spare."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .kernels import AUTOCAST_TYPE
+from .autocast import AUTOCAST_TYPE
 
 FORMATS = ("fp8", "int8", "nf4")
 FORMAT_ALIASES = {"float8": "fp8", "qfloat8": "fp8", "qint8": "int8", "4bit": "nf4", "none": None}

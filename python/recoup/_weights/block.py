@@ -204,6 +204,7 @@ class BlockWeights:
 
     # --- Between its turns ---
 
+    @private.untraced
     def is_unchanged(self) -> bool:
         with moving.unseen():
             return all(w.is_at_home and id(w.tensor) not in self.staying for w in self._weights)

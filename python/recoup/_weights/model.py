@@ -151,7 +151,8 @@ class ModelWeights:
             return call()
         # Some trainers call the blocks from a function of their own, and never the model.
         is_direct = not self._depth and private.backward_pass() < 0
-        if is_direct and (not self._is_in_pass or number <= self._latest_block):
+        is_next = self._is_in_pass and number > self._latest_block
+        if is_direct and not (is_next and self.blocks[number].is_unchanged()):
             self._begin_pass()
         if not (self._has_expected or self.blocks[number].gatherers):
             self._expect(number)
@@ -199,8 +200,8 @@ class ModelWeights:
                 self.window.native.end_pass()
             self._guard_views()
 
-    def _guard_views(self) -> None:
-        touch.guard_all_views({key for block in self.blocks for key in block.unguarded_storages()})
+    def _guard_views(self) -> list[torch.UntypedStorage]:
+        return touch.guard_all_views({key for b in self.blocks for key in b.unguarded_storages()})
 
     @private.untraced
     def _expect(self, number: int) -> None:
@@ -349,7 +350,8 @@ class ModelWeights:
             _release_idle_heap()
 
     def _attach(self, window: Window) -> None:
-        self._guard_views()
+        # A layer that was called before its weight went home has saved a view for backward.
+        self._copies += touch.copies_of(self._guard_views())
         self.window = window if any(block.streamed_bytes for block in self.blocks) else None
         for block in self.blocks:
             block.attach(self.window)

@@ -8,6 +8,7 @@ to the device, runs the function on the tensor's own class, and copies a write b
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import gc
@@ -70,10 +71,14 @@ def unguard(tensors: Iterable[Tensor]) -> None:
         tensor.__class__ = vars(type(tensor))[_OWN_CLASS]
 
 
-def guard_all_views(storage_ids: Collection[int]) -> None:
-    """Also those that only the program knows of, such as the values of an earlier `state_dict`."""
+def guard_all_views(storage_ids: Collection[int]) -> list[UntypedStorage]:
+    """Also those that only the program knows of, such as the values of an earlier `state_dict`.
+
+    Returns the storages that C++ views too, as autograd does with what it has saved.
+    """
     if not storage_ids:
-        return
+        return []
+    seen: collections.Counter[UntypedStorage] = collections.Counter()
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Tensor)}
     kinds = {kind for kind in kinds if not private.is_stand_in(kind)}
@@ -81,6 +86,15 @@ def guard_all_views(storage_ids: Collection[int]) -> None:
         for tensor in [found for found in objects if type(found) in kinds]:
             if any(moving.storage_id(s) in storage_ids for s in storages_of(parts_of(tensor))):
                 guard([tensor])
+                seen.update(storages_of([tensor]))
+    return [storage for storage, count in seen.items() if moving.viewer_count(storage) > count]
+
+
+def copies_of(viewed: Iterable[UntypedStorage]) -> list[object]:
+    """For views that cannot be guarded, and that work only for as long as these copies live."""
+    with moving.unseen():
+        homes = {home: s for s in viewed if (home := home_of(s)) and not home.is_reachable}
+        return [home.copy() or _Copy(storage, home) for home, storage in homes.items()]
 
 
 class _Copy:

@@ -92,7 +92,7 @@ class Weight:
             return None if self._checksum is None else (self._sum() != self._checksum).any()
         # Layerwise casting turns a weight into the compute dtype and back, with the same result.
         tensor, other = self.tensor, self.tensor.untyped_storage()
-        if _layout(tensor) != self._layout or other.nbytes() != self.home.bytes:
+        if _layout(tensor) != self._layout or other.nbytes() != self.home.bytes or home_of(other):
             self.is_written = True
             return None
         return (_words(other) != _words(self.storage)).any()

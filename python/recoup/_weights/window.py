@@ -126,7 +126,11 @@ class _Ending:
     def __call__(self) -> None:
         self._window.end_backward(self._token)
 
-    __del__ = __call__
+    def __del__(self) -> None:
+        # A GPU's autograd thread drops it while the program goes on using the weights. There the
+        # last block stays in its slot until the next pass.
+        if self._window.device.is_host:
+            self()
 
 
 _windows: weakref.WeakValueDictionary[Device, Window] = weakref.WeakValueDictionary()

@@ -17,7 +17,6 @@ from support.streaming import (
     Block,
     Net,
     homes_of,
-    inputs,
     is_resident,
     loss_of,
     record_of,
@@ -155,7 +154,8 @@ def test_exception_in_mid_step_leaves_every_weight_at_home(place, error, where):
     )
     with register(fail), pytest.raises(error):
         loss_of(model).backward()
-    inputs().sum().backward()  # A GPU's autograd thread drops the failed pass in its own time.
+    if place.device.type == "cuda":  # There a failed backward is ended by the next pass.
+        loss_of(model)
     assert [p.data_ptr() for p in model.parameters()] == homes
     model.zero_grad()
     for net in (model, plain):

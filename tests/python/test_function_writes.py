@@ -5,31 +5,17 @@ import torch
 
 from support.exactness import assert_exact
 from support.hazards import DIM, Net
+from support.whole_programs import Halve
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="Functions are not replayed")
 SETTINGS = [{}, {"budget": "min"}, {"policy": "full"}]
-
-
-class Double(torch.autograd.Function):
-    """As Triton's rotary kernels do, it works in place on `x.contiguous()`."""
-
-    @staticmethod
-    def forward(ctx, x):
-        y = x.contiguous()
-        if y is x:
-            ctx.mark_dirty(x)
-        return y.mul_(2)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 2
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_in_place_only_on_a_contiguous_input(settings, device):
     def body(block, x):
         hidden = block.up(x)
-        return x + Double.apply(hidden[..., :DIM]) * Double.apply(block.down(hidden)).sin()
+        return x + Halve.apply(hidden[..., :DIM]) * Halve.apply(block.down(hidden)).sin()
 
     assert_exact(lambda: Net(body), device, settings)
 

@@ -14,6 +14,7 @@ import recoup
 from support.exactness import assert_exact, record_of
 from support.hazards import DEPTH, DIM, Net, residual, sample
 from support.training import differences
+from support.whole_programs import KeptSine
 
 reentrant = functools.partial(checkpoint, use_reentrant=True)
 PLACES = ["around", "inside"]
@@ -103,20 +104,9 @@ def test_passes_that_give_other_values_stay_with_torch(place, device):
         assert_exact(checkpointed(place, body), device, {})
 
 
-class Sine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.x = x.detach()
-        return x.sin()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * ctx.x.cos()
-
-
 @pytest.mark.parametrize("place", PLACES)
 def test_a_function_that_keeps_tensors_on_ctx_stays_with_torch_and_inputs_leave(place, tmp_path):
-    build = checkpointed(place, lambda block, x: x + block.down(Sine.apply(block.up(x))))
+    build = checkpointed(place, lambda block, x: x + block.down(KeptSine.apply(block.up(x))))
     with stays_with_torch("attributes of `ctx`"):
         stats = assert_exact(build, "cpu", {"budget": "min", "offload_dir": tmp_path})
     assert stats.offloaded_bytes >= sample().nbytes
@@ -141,7 +131,8 @@ def test_a_budget_below_the_librarys_peak_is_not_refused():
 def test_streamed_weights_are_there_in_both_passes(is_left, place, device, tmp_path):
     def body(block, x):
         return (
-            x + block.down(Sine.apply(block.up(x)) if is_left else block.up(x).sin()) * block.gain
+            x
+            + block.down(KeptSine.apply(block.up(x)) if is_left else block.up(x).sin()) * block.gain
         )
 
     def build():

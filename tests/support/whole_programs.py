@@ -66,6 +66,8 @@ class KeptSine(torch.autograd.Function):
 
 
 class Halve(torch.autograd.Function):
+    """As Triton's rotary kernels do, it works in place on `x.contiguous()`."""
+
     @staticmethod
     def forward(ctx, x):
         y = x.contiguous()

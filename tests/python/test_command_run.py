@@ -258,6 +258,12 @@ def test_a_command_that_starts_python_is_reached(tmp_path, monkeypatch):
     assert python(*RUN, "sh", "-c", "echo $0", "word").stdout == "word\n"
 
 
+def test_a_folder_does_not_hide_the_command_of_its_name(tmp_path, monkeypatch):
+    (tmp_path / "sh").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert python(*RUN, "sh", "-c", "echo word").stdout == "word\n"
+
+
 def test_a_python_without_recoup_says_so_only_if_it_has_torch(tmp_path):
     venv.create(tmp_path)
     command = [*RUN, "env", "-C", tmp_path, tmp_path / "bin" / "python", "-c", "print('ran')"]

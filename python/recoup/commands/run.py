@@ -64,6 +64,8 @@ def _command_for(argv: list[str], *, as_module: bool) -> list[str]:
         if not _is_module(target):
             raise ArgumentError(f"there is no module {target!r}.")
         return [*_python(), "-m", *argv]
+    if _is_folder_named_like_command(target):
+        return argv
     if target == "-" or os.path.exists(target) or _is_inside_archive(target):
         if _is_other_program(target):
             return [os.path.abspath(target), *argv[1:]]
@@ -79,6 +81,12 @@ def _is_module(name: str) -> bool:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = os.getcwd()
     return bool(package) and importlib.util.find_spec(package) is not None
+
+
+def _is_folder_named_like_command(name: str) -> bool:
+    """Such as a folder of configs called accelerate. Python cannot run it."""
+    is_idle = os.path.isdir(name) and not os.path.exists(os.path.join(name, "__main__.py"))
+    return is_idle and shutil.which(name) is not None
 
 
 def _is_inside_archive(path: str) -> bool:

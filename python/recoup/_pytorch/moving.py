@@ -27,6 +27,11 @@ BROADCAST = "_broadcast_coalesced"
 _DataPtr = ctypes.c_size_t * 3
 _SEARCHED_WORDS = 8
 
+#: Of a storage on the host: the device that `torch.save` records for it.
+_LOCATION = "_recoup_location"
+#: `torch.save` asks its taggers in order, and the CPU's is at 10. No two may have the same place.
+_BEFORE_CPU = 7
+
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
@@ -96,10 +101,18 @@ def viewer_count(storage: torch.UntypedStorage) -> int:
     return private.storage_use_count(storage._cdata) - 1
 
 
-def reduced_from_host(copy: Tensor, tensor: Tensor) -> tuple[Any, ...]:
-    """Pickles `tensor` as its copy on the host, which is loaded to the device again."""
-    arguments = (copy, tensor.dtype, str(tensor.device), tensor.requires_grad)
-    return torch._utils._rebuild_device_tensor_from_cpu_tensor, arguments
+def reduced_from_host(copy: Tensor, tensor: Tensor, protocol: int) -> Any:
+    """Pickles `tensor` from its copy on the host. The file is as if it had been on its device."""
+    _register_location()
+    vars(copy.untyped_storage())[_LOCATION] = str(tensor.device)
+    return copy.requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
+
+
+@functools.cache
+def _register_location() -> None:
+    torch.serialization.register_package(
+        _BEFORE_CPU, lambda storage: getattr(storage, _LOCATION, None), lambda *_: None
+    )
 
 
 def fsdp_groups(module: nn.Module) -> list[Any]:

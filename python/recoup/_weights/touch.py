@@ -15,6 +15,7 @@ import gc
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from copy import copy as _shallow_copy
 from typing import Any
 from weakref import ref
 
@@ -201,7 +202,8 @@ def _reduce(self: Tensor, protocol: int) -> Any:
     with moving.unseen():
         is_plain = vars(type(self))[_OWN_CLASS] is Tensor and not isinstance(self, nn.Parameter)
         if is_plain and (home := home_of(self.untyped_storage())):
-            return moving.reduced_from_host(storages.view_like(self, home.on_host()), self)
+            copy = storages.view_like(self, home.on_host())
+            return moving.reduced_from_host(copy, self, protocol)
     return _call(lambda t: t.__reduce_ex__(protocol), (self,), {}, needs_values=False)
 
 
@@ -221,6 +223,7 @@ def _guarded(own: type) -> type:
         "__slots__": (),
         "__torch_function__": classmethod(_torch_function),
         "__reduce_ex__": _reduce,
+        "__copy__": lambda self: _call(_shallow_copy, (self,), {}, needs_values=False),
         "__deepcopy__": lambda self, memo: call(lambda t: t.__deepcopy__(memo), self),
     }
     guarded: type = type(own)(own.__name__, (own,), members)

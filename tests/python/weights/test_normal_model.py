@@ -118,6 +118,7 @@ USES = {
     "host": lambda w: torch.tensor(w.tolist()) + w.cpu(),
     "text": lambda w: torch.tensor(list(repr(w).encode())),
     "new parameter": lambda w: nn.Parameter(w.data, requires_grad=False).add_(1),
+    "shallow copy": lambda w: copy.copy(w.detach()).mul_(2),
     "gradient": lambda w: torch.autograd.grad(F.linear(x := inputs(), w).sin().sum(), x)[0],
 }
 
@@ -184,6 +185,19 @@ def test_copies_are_plain_and_independent(pair, tmp_path):
     for other in copies:
         assert recoup.handle_of(other) is None
         assert differences(record_of(other), expected) == []
+
+
+@pytest.mark.parametrize(
+    "where", [None, "cpu", lambda storage, _: storage], ids=["as saved", "name", "function"]
+)
+def test_checkpoint_loads_as_a_plain_models_does(pair, where, tmp_path):
+    def saved_and_loaded(model):
+        torch.save(model.state_dict(), tmp_path / "state.pt")
+        return torch.load(tmp_path / "state.pt", map_location=where)
+
+    state, expected = map(saved_and_loaded, pair)
+    assert [t.device for t in state.values()] == [t.device for t in expected.values()]
+    assert differences(state, expected) == []
 
 
 def test_copy_of_a_model_that_does_not_fit_has_homes_of_its_own(gpu_place):

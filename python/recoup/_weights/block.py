@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _engine
@@ -82,7 +83,7 @@ class BlockWeights:
             weight.is_written |= weight.tensor is tensor and bool(weight.home.slot_address)
 
     @private.untraced
-    def bring(self, forward_pass: int | None = None, *_: object) -> None:
+    def bring(self, forward_pass: int | None = None) -> None:
         """Its backward begins, and so that of the block before it is over."""
         window = self.window
         if window is None or self.gatherers or self._is_in_backward:
@@ -197,10 +198,18 @@ class BlockWeights:
         returned = storages_of(tensors)
         for weight in self._weights:  # Other blocks would read it at home, which is slow.
             weight.is_written |= any(storage is weight.storage for storage in returned)
-        bring = functools.partial(self.bring, window.passes)
+        hook = functools.partial(self._before_backward, window.passes)
         for node in nodes.values():
             if moving.node_number(node) >= first_number:
-                node.register_prehook(bring)
+                node.register_prehook(hook)
+
+    @private.untraced
+    def _before_backward(self, forward_pass: int, *_: object) -> None:
+        self.bring(forward_pass)
+        # The graph that `create_graph=True` builds reads the weights outside the block's turn.
+        if torch.is_grad_enabled() and not private.is_transformed():
+            for weight in self._weights:
+                weight.is_written |= bool(weight.home.slot_address) and not weight.home.is_reachable
 
     # --- Between its turns ---
 

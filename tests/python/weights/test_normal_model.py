@@ -152,6 +152,18 @@ def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(place, counted):
     assert handle.stats().streamed_bytes >= (2 * DEPTH - 2) * BLOCK_BYTES
 
 
+def test_gradient_penalty_reaches_streamed_weights(pair):
+    def run(model):
+        def penalty(_):
+            x = inputs()
+            (gradient,) = torch.autograd.grad(model(x).square().mean(), x, create_graph=True)
+            return gradient.square().sum()
+
+        return train(model, penalty, 2)
+
+    assert differences(*map(run, pair)) == []
+
+
 def test_layer_that_has_been_trained_stays_when_it_is_frozen_again(pair):
     for flag in (True, False):
         for model in pair:

@@ -409,7 +409,8 @@ def test_on_a_gpu_the_scripts_own_allocator_setting_prevails(said_by, gpu, own, 
     source = f"""
         torch.set_default_device("cuda")
         backward(Net())
-        assert {{s["is_expandable"] for s in torch.cuda.memory_snapshot()}} == {{{own is None}}}
+        kept = torch.empty(2**26)
+        assert any(s["is_expandable"] for s in torch.cuda.memory_snapshot()) == {own is None}
     """
     assert "Net: 1 backward pass" in said_by(source, before=before)
 

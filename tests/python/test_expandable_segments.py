@@ -45,30 +45,26 @@ def driver(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("environment", "release", "expected", "is_on"),
+    ("environment", "release", "is_on"),
     [
-        ({}, "6.8.0", ON, True),
-        ({VARIABLE: ""}, "6.8.0", "", False),
-        ({VARIABLE: OFF}, "6.8.0", OFF, False),
-        ({VARIABLE: f"max_split_size_mb:64, {ON}"}, WSL, f"max_split_size_mb:64, {ON}", True),
-        ({"PYTORCH_ALLOC_CONF": f"backend:cudaMallocAsync,{ON}"}, "6.8.0", None, False),
-        ({"IS_VIRTUAL": "1"}, "6.8.0", None, False),
-        ({"RECOUP_CUDA_DRIVER": "missing.so"}, "6.8.0", None, True),
-        ({}, WSL, None, False),
+        ({}, "6.8.0", True),
+        ({VARIABLE: ""}, "6.8.0", False),
+        ({VARIABLE: OFF}, "6.8.0", False),
+        ({VARIABLE: f"max_split_size_mb:64, {ON}"}, WSL, True),
+        ({"PYTORCH_ALLOC_CONF": f"backend:cudaMallocAsync,{ON}"}, "6.8.0", False),
+        ({"IS_VIRTUAL": "1"}, "6.8.0", False),
+        ({"RECOUP_CUDA_DRIVER": "missing.so"}, "6.8.0", True),
+        ({}, WSL, False),
     ],
     ids=["nothing", "empty", "off", "on", "async", "virtual_gpu", "no_driver", "wsl"],
 )
-def test_what_recoup_run_sets_and_an_estimate_assumes(
-    monkeypatch, driver, environment, release, expected, is_on
-):
+def test_what_an_estimate_assumes(monkeypatch, driver, environment, release, is_on):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(platform, "release", lambda: release)
     with mock.patch.dict(os.environ, {"RECOUP_CUDA_DRIVER": driver} | environment):
         result = recoup.estimate(blocks("meta"), torch.empty(2**20, 64, device="meta"))
         assert ("without expandable segments" not in str(result)) is is_on
-        expandable_segments.prefer_in_environment()
-        assert os.environ.get(VARIABLE) == expected
 
 
 def blocks(device):

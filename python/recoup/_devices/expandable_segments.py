@@ -42,12 +42,6 @@ for device in range(count.value):
 _users: weakref.WeakSet[object] = weakref.WeakSet()
 
 
-def prefer_in_environment() -> None:
-    """For a script that has yet to start CUDA, so that all it loads lies in such segments."""
-    if _settings_in_environment() is None and torch.version.cuda and _are_supported():
-        os.environ[_VARIABLES[0]] = _ON
-
-
 def acquire(user: object, free_bytes: Callable[[], int]) -> None:
     """Before a step. Any setting of the allocator that the user has made prevails.
 

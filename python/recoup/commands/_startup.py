@@ -37,13 +37,11 @@ def _begin(arguments: str) -> None:
     import json
 
     try:
-        from .._devices import expandable_segments
         from ._adoption import Adoption
 
         adoption = Adoption(json.loads(arguments))
     except (ImportError, RecoupError) as error:  # It would look like a failure of `import torch`.
         print(f"recoup: nothing in this process is managed: {error}", file=sys.stderr)
         return
-    expandable_segments.prefer_in_environment()
     adoption.begin()
     atexit.register(adoption.end)

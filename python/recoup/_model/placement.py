@@ -198,6 +198,8 @@ class Placement:
         weights, device = self.weights, self.weights.device
         if device is None or weights.is_in_pass or not self._fills_card():
             return False
+        if private.backward_pass() >= 0:  # Of a retained graph, whose step has ended.
+            return False
         own = set(map(id, survey.storages_of(survey.all_parts(weights.model))))
         if not own.isdisjoint(map(id, survey.storages_of(operands))):
             return False

@@ -27,13 +27,10 @@ class Weight:
         #: Shares its version with all that the parameter's `.data` has returned.
         self.data_version = torch.empty(0, device="cpu")
         self._versions = self._count_writes()
-        self._own_viewers = sum(
+        self._guarded_viewers = sum(
             not moving.is_wrapper(t) and t.untyped_storage() is self.storage for t in self._family
         )
-        self._guarded_viewers = self._own_viewers
         self._checksum: Tensor | None = None
-        #: Whether a write in its block's turn may show only in the bytes, which are then compared.
-        self._is_checked = self._is_new = True
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
         touch.guard(self._family)
@@ -74,14 +71,12 @@ class Weight:
     def show(self, address: int, *, in_backward: bool) -> None:
         home = self.home
         if not in_backward:
-            # A raw pointer shows in the first call, and a view that the program holds by its count.
-            viewers = moving.viewer_count(self.storage)
-            self._is_checked, self._is_new = self._is_new or viewers > self._own_viewers, False
-            self._guarded_viewers = min(self._guarded_viewers, viewers)
+            self._guarded_viewers = min(self._guarded_viewers, moving.viewer_count(self.storage))
         self._point(address)
         if not home.is_reachable:
             touch.unguard(self._family)
-        self._checksum = self._sum() if self._is_checked else None
+        # A write through a pointer, or through the `.data` of a view, shows only in the bytes.
+        self._checksum = None if in_backward else self._sum()
 
     def compare(self) -> Tensor | None:
         """Whether it has changed in its turn, as a flag on the device. None if that is known."""
@@ -124,7 +119,7 @@ class Weight:
         return self.home.writes + sum(map(private.version, (self.data_version, *self._family)))
 
     def _sum(self) -> Tensor:
-        return checksums.checksum(self.storage, 0, self.home.bytes)
+        return checksums.column_sums(self.storage, 0, self.home.bytes)
 
 
 def note_writes(weights: list[Weight]) -> None:

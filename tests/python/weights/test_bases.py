@@ -162,7 +162,7 @@ def test_layerwise_casting_waits_once_for_each_block(pinned):
             model(x)
         return counted["syncs_stream"]
 
-    assert waits_of(fp8()) - waits_of(Net()) == DEPTH
+    assert waits_of(fp8()) == waits_of(Net()) == DEPTH
 
 
 class Repacking(nn.Linear):

@@ -152,6 +152,18 @@ def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(place, counted):
     assert handle.stats().streamed_bytes >= (2 * DEPTH - 2) * BLOCK_BYTES
 
 
+def test_hidden_write_in_the_blocks_own_forward_is_kept_whenever_it_begins(pair):
+    def run(model):
+        def halve(layer, _):
+            layer.weight[0].data.mul_(0.5)
+
+        record_of(model, 2)
+        model.blocks[3].up.register_forward_pre_hook(halve)
+        return record_of(model) | model.state_dict()
+
+    assert differences(*map(run, pair)) == []
+
+
 def test_gradient_penalty_reaches_streamed_weights(pair):
     def run(model):
         def penalty(_):

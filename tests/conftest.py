@@ -12,7 +12,7 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 import torch
 
 from support import devices
-from support.gpu import make_workspaces, release_memory, standin, unexpected_problems
+from support.gpu import forget_models, make_workspaces, release_memory, standin, unexpected_problems
 
 GPU = torch.device("cuda", 0)
 NO_GPU = "there is no GPU: tests/standin/run -m pytest ... provides a stand-in"
@@ -133,6 +133,14 @@ def deterministic_on_gpu(request, monkeypatch):
     yield
     if _runs_on_gpu(request.node):
         torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture(autouse=True)
+def no_models_left_on_gpu(request):
+    """They would pass on to the next test what they learned of the card, and its segments' kind."""
+    yield
+    if _runs_on_gpu(request.node):
+        forget_models()
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ import torch
 
 from recoup._pytorch import checksums
 
-#: Its own checksum; one row; short rows, with odd bytes and without; long rows.
-SHAPES = [(4, 8), (8, 32), (61, 511), (139, 64), (1024, 1024)]
+#: Its own checksum, short rows and long rows; with odd bytes, and with a prime as a dimension.
+SHAPES = [(4, 8), (8, 32), (61, 511), (29, 29 * 4), (1024, 1024), (129, 1009 * 4)]
 
 
 def swap(x, first, second):

@@ -93,7 +93,8 @@ def test_each_class_is_estimated_at_its_standard_clip(name, tmp_path):
     assert plain["peak_bytes"] > full["peak_bytes"] > result["weights_bytes"]
     assert plain["relative_time"] == 1 and 1.2 < full["relative_time"] < 1.55
     assert plain["host_bytes"] == 0 < result["policies"]["offload"]["host_bytes"]
-    assert result["policies"]["auto"]["fits"] is True
+    # At 720p HunyuanVideo 1.5 makes a mask of 111,600 squared, which attention then casts.
+    assert result["policies"]["auto"]["fits"] is (name != "hunyuan-video-1.5")
 
 
 def test_a_preset_that_diffusers_lacks_names_the_release(monkeypatch):

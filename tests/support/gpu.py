@@ -13,6 +13,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+import recoup
+
 #: The module that `tests/standin/run` provides. None on a real GPU, and without one.
 standin = sys.modules.get("standin")
 
@@ -25,6 +27,18 @@ def make_workspaces():
     """cuBLAS allocates these at its first use in each thread, and autograd has a thread too."""
     x = torch.ones(8, 8, device="cuda", requires_grad=True)
     functional.linear(x, x, x[0]).sum().backward()
+
+
+def forget_models():
+    """Removes every handle, and the plans of `recoup.checkpoint`, which have none."""
+    from recoup._model import checkpoint, hooks
+
+    for site in list(hooks._sites):
+        recoup.handle_of(site._model).remove()
+    for plan in (checkpoint._unowned, checkpoint._nests):
+        if plan.cache_info().currsize:
+            plan().managed.close()
+            plan.cache_clear()
 
 
 def release_memory():

@@ -1,7 +1,7 @@
 """Checksums of a GPU's memory, made of PyTorch's own kernels so that the host need not wait.
 
 The bytes are read once, as rows of 64-bit words, and each column is summed. A row's length is a
-prime, so it lines up with no dimension of a tensor, and a word that moves lands in another column.
+prime that divides no dimension of the tensor, so a word that moves lands in another column.
 That takes one kernel. Two more shrink the sums to one word, where a step holds thousands of them.
 """
 
@@ -18,8 +18,8 @@ from . import private
 from .storages import bytes_of
 
 _WORD_BYTES = 8
-#: Words in a row. Small tensors get short rows, so that the sums stay a small share of them.
-_SHORT_ROWS, _LONG_ROWS, _LONG_FROM_BYTES = range(131, 256), range(1009, 1300), 2**20
+#: Words in a row. A small tensor gets short rows, whose sums fit the least allocation.
+_SHORT_ROWS, _LONG_ROWS, _LONG_FROM_BYTES = range(29, 62), range(1009, 1300), 2**20
 #: The least that the caching allocator hands out. So few bytes serve as their own checksum.
 _LEAST_ALLOCATION_BYTES = 512
 
@@ -41,10 +41,10 @@ def _rows(word_count: int) -> tuple[tuple[int, int], tuple[int, int]]:
     negating float64 does, would cancel in each column.
     """
     lengths = _SHORT_ROWS if word_count * _WORD_BYTES < _LONG_FROM_BYTES else _LONG_ROWS
-    primes = [
-        n for n in lengths if n <= word_count and all(n % d for d in range(2, math.isqrt(n) + 1))
-    ]
-    length = min(primes or [word_count], key=lambda n: (word_count // n % 2 == 0, word_count % n))
+    primes = [n for n in lengths if all(n % d for d in range(2, math.isqrt(n) + 1))]
+    length = min(
+        primes, key=lambda n: (word_count % n == 0, word_count // n % 2 == 0, n + word_count % n)
+    )
     return (word_count // length, length + word_count % length), (length, 1)
 
 
@@ -68,7 +68,7 @@ def column_sums(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
 def checksum(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
     """One that fits the least allocation. Each half of each sum gets a random multiplier."""
     sums = column_sums(storage, start, end)
-    if sums.dtype == torch.uint8:
+    if sums.nbytes <= _LEAST_ALLOCATION_BYTES:
         return sums
     with private.no_dispatch():
         halves = sums.view(torch.int32)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +38,8 @@ class BlockWeights:
         self._offsets: Sequence[int] = ()
         self._taken: Taken | None = None
         self._is_in_backward = False
+        self._forward_lock = threading.RLock()
+        self._forward_thread = 0
         #: Tensors that have turned out not to be weights that can come and go.
         self.staying: dict[int, Tensor] = {}
         #: Whether something else has given one of its weights other memory in mid-forward.
@@ -53,7 +57,9 @@ class BlockWeights:
 
     @property
     def is_in_forward(self) -> bool:
-        return bool(self._taken) and private.backward_pass() < 0
+        """On this thread."""
+        is_here = self._forward_thread == threading.get_ident()
+        return is_here and bool(self._taken) and private.backward_pass() < 0
 
     @property
     def fetched_bytes(self) -> int:
@@ -113,14 +119,18 @@ class BlockWeights:
         window = self.window
         if window is None or window.is_inherited or self.gatherers:
             return call()
-        first_number, uses = private.next_node_number(), len(self._taken or ())
-        try:
-            self._enter(window)
-            result = call()
-            self._prepare_backward(window, result, first_number)
-            return result
-        finally:
-            self._leave(window, uses)
+        # The first of two threads to leave would send the weights home under the other. Backward
+        # does not wait, since a forward that differentiates something may be waiting for it.
+        with self._forward_lock if private.backward_pass() < 0 else contextlib.nullcontext():
+            first_number, uses = private.next_node_number(), len(self._taken or ())
+            self._forward_thread = threading.get_ident()
+            try:
+                self._enter(window)
+                result = call()
+                self._prepare_backward(window, result, first_number)
+                return result
+            finally:
+                self._leave(window, uses)
 
     def follow_gathers(self, groups: list[Any]) -> None:
         """Of FSDP2. Without groups, its turns are its own forward and backward again."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,6 +55,7 @@ class ModelWeights:
         self.must_leave: Callable[[], bool] = lambda: False
         self._has_begun = self._is_due = self._is_in_pass = self._has_expected = False
         self._depth = 0
+        self._pass_lock = threading.Lock()
         self._latest_block = -1
         self._outline: survey.Outline = []
         #: The names of the parameters that a pass has found trained.
@@ -133,10 +135,11 @@ class ModelWeights:
 
     @private.eager
     def run_model(self, call: Callable[[], Any]) -> Any:
-        is_outermost = not self._depth and private.backward_pass() < 0
-        if is_outermost:
-            self._begin_pass()
-        self._depth += 1
+        with self._pass_lock:  # Or a second thread would begin a pass in the midst of this one.
+            is_outermost = not self._depth and private.backward_pass() < 0
+            if is_outermost:
+                self._begin_pass()
+            self._depth += 1
         try:
             with touch.keeping_copies(self._copies):
                 return call()

@@ -27,10 +27,12 @@ class Weight:
         #: Shares its version with all that the parameter's `.data` has returned.
         self.data_version = torch.empty(0, device="cpu")
         self._versions = self._count_writes()
-        self._guarded_viewers = sum(
+        self._guarded_viewers = self._own_viewers = sum(
             not moving.is_wrapper(t) and t.untyped_storage() is self.storage for t in self._family
         )
         self._checksum: Tensor | None = None
+        #: Such as the values of a `state_dict`, which a hook in backward might write to.
+        self._program_has_views = False
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
         touch.guard(self._family)
@@ -71,12 +73,14 @@ class Weight:
     def show(self, address: int, *, in_backward: bool) -> None:
         home = self.home
         if not in_backward:
-            self._guarded_viewers = min(self._guarded_viewers, moving.viewer_count(self.storage))
+            viewers = moving.viewer_count(self.storage)
+            self._program_has_views = viewers > self._own_viewers
+            self._guarded_viewers = min(self._guarded_viewers, viewers)
         self._point(address)
         if not home.is_reachable:
             touch.unguard(self._family)
         # A write through a pointer, or through the `.data` of a view, shows only in the bytes.
-        self._checksum = None if in_backward else self._sum()
+        self._checksum = self._sum() if self._program_has_views or not in_backward else None
 
     def compare(self) -> Tensor | None:
         """Whether it has changed in its turn, as a flag on the device. None if that is known."""

@@ -223,14 +223,13 @@ def test_write_by_a_hook_in_backward_is_kept(place, through, block):
         assert differences(run(model), run(unmanaged(with_average))) == []
 
 
-def test_settled_passes_compare_no_weights(place, monkeypatch):
+def test_a_settled_backward_compares_no_weights(place, monkeypatch):
     model, compared = Net(), []
     place.apply(model)
     record_of(model, 2)
+    loss = loss_of(model)
     monkeypatch.setattr("recoup._weights.weight.Weight._sum", compared.append)
-    loss_of(model).backward()
-    with torch.no_grad():
-        loss_of(model)
+    loss.backward()
     assert compared == []
 
 

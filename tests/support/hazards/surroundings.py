@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -190,7 +191,8 @@ def backward_runs_the_block_again() -> Case:
         @staticmethod
         def backward(ctx, grad: Tensor) -> tuple[None, Tensor]:
             x = ctx.saved_tensors[0].detach().requires_grad_()
-            with torch.enable_grad():
+            with torch.enable_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*an autograd.Function checkpoints it")
                 ctx.block(x).backward(grad)
             return None, x.grad
 

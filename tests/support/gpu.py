@@ -150,7 +150,8 @@ def expecting_problems():
         yield found
     finally:
         found.update(unexpected_problems() - before)
-        standin.excused.update(found)
+        if standin:
+            standin.excused.update(found)
 
 
 def run_on_standin(*arguments, **variables):

@@ -4,8 +4,8 @@
 It needs only torch, since the model is that of `recoup check`. It fails if a gradient differs from
 plain training's, if a budget does not hold, or if LoRA misses the target for time.
 
-This script has never run on a GPU: only `--tiny` has, which is the same code on the CPU. Its
-steps are counted to take under ten minutes on an H100, by an estimate of five seconds each.
+This script has never run on a real GPU. `tests/standin/run --hollow bench/gpu.py` runs it on the
+stand-in, where times are simulated and large tensors have no values to compare.
 """
 
 import argparse

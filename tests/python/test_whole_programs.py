@@ -1,11 +1,17 @@
 """Programs drawn from seeds train on a GPU that torch's checkpoint just fits, with its results."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from support import whole_programs
 
-
-#: In 14 and 28 the card is too full for a checksum.
-@pytest.mark.parametrize("seed", [*range(10), 14, 28])
-def test_program_trains_and_equals_one_reference(seed, gpu):
-    assert whole_programs.faults_of(seed) == []
+@pytest.mark.whole_gpu
+def test_programs_train_and_equal_one_reference():
+    """In a process whose allocator has no past. In seed 14 the card is too full for a checksum."""
+    command = [sys.executable, "-m", "support.whole_programs", "8", "20"]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr

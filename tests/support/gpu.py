@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 import recoup
+from recoup._pytorch import allocator_settings
 
 #: The module that `tests/standin/run` provides. None on a real GPU, and without one.
 standin = sys.modules.get("standin")
@@ -70,7 +71,12 @@ def leaving_free(free_bytes):
     rest_bytes = free_bytes % (2 * _MIB)
     holes = [allocate(size) for size in _small_pieces(rest_bytes)]
     torch.cuda.empty_cache()
+    # The allocator uses the gaps in earlier tests' expandable segments only while those are on.
+    settings = allocator_settings.read()
+    allocator_settings.write("expandable_segments:True")
     ballast = [allocate(size) for size in _gaps()]
+    allocator_settings.write("expandable_segments:False")
+    allocator_settings.write(settings)
     for address in holes:
         free(address)
     try:

@@ -11,7 +11,7 @@ import recoup
 from recoup._pytorch import operators, private
 from recoup._tape import drawing
 from recoup._tape.global_state import KernelSettings
-from support.exactness import assert_exact
+from support.exactness import assert_exact, record_of
 from support.hazards import DIM, Net, chain
 
 
@@ -80,13 +80,31 @@ CHANGES["priority"] = lambda: sdpa_kernel(
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_settings_that_choose_a_gpus_kernel_are_put_back(name):
-    forward = KernelSettings([*private.kernel_settings("cuda"), *private.ATTENTION_SETTINGS])
+    forward = KernelSettings([*private.kernel_settings("cuda"), *private.ATTENTION_ORDER])
     with CHANGES[name]():
         assert forward.have_changed()
         with forward.imposed():
             assert not forward.have_changed()
         assert forward.have_changed()
     assert not forward.have_changed()
+
+
+def test_a_rerun_has_the_order_of_kernels_that_the_first_attention_has_set():
+    orders = []
+
+    def body(block, x):
+        get, put = private.ATTENTION_ORDER[0]
+        if not orders:  # As PyTorch does on an H100.
+            put(get()[::-1])
+        orders.append(get())
+        hidden = block.up(x)
+        hidden.data_ptr()
+        return x + block.down(hidden.sin())
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(private.ATTENTION_ORDER[0][1], private.ATTENTION_ORDER[0][0]())
+        record_of(lambda: Net(body), "cpu", {"policy": "full"}, steps=1)
+    assert orders == [orders[0]] * 6
 
 
 def test_topk_is_not_replayed_since_its_ties_can_vary():

@@ -346,8 +346,10 @@ def kernel_settings(device_type: str) -> Sequence[Setting]:
 ATTENTION_SETTINGS: Sequence[Setting] = _flags(
     """flash_sdp_enabled:sdp_use_flash mem_efficient_sdp_enabled:sdp_use_mem_efficient
     math_sdp_enabled:sdp_use_math cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3
-    sdp_priority_order math_sdp_allow_fp16_bf16_reduction"""
+    math_sdp_allow_fp16_bf16_reduction"""
 )
+#: The first attention of a process changes it, on the GPUs for which PyTorch prefers cuDNN.
+ATTENTION_ORDER: Sequence[Setting] = _flags("sdp_priority_order")
 
 # --- torch.compile -------------------------------------------------------------------------------
 

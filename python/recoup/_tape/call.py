@@ -24,11 +24,10 @@ from . import messages
 from .audits import Audits
 from .checks import Checks
 from .drawing import Drawing, PrivateDrawing, generator_of
-from .global_state import Autocast, KernelSettings
+from .global_state import Autocast, GlobalState, KernelSettings
 from .habits import Habits
 from .mode import outer_modes
 from .origins import LIBRARY_FOLDERS, Notes
-from .random_state import RandomState
 from .repeat import Results
 from .rerun import Rerun
 from .standby import Standby
@@ -87,7 +86,7 @@ class Call(_engine.Call):
         self.modes = outer_modes()
         self.settings = KernelSettings(device.kernel_settings)
         self.again: Rerun | None = None
-        self.random_state: RandomState | None = None
+        self.global_state: GlobalState | None = None
         self.notes: Notes | None = None
         self.streamed: StreamedWeights | None = owner.weights
         #: Whatever has to live as long as the tape.
@@ -119,8 +118,8 @@ class Call(_engine.Call):
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
         is_alone = not (communicates or self._habits.nested_units)
         standby, self._standby = self._standby, None
-        if self.random_state is not None:
-            self.random_state.finish(self._habits.draws_from)
+        if self.global_state is not None:
+            self.global_state.finish(self._habits.draws_from)
         if fills_cache := falls_back and not self._habits.falls_back:
             self._habits.fills_cache = True
             self.audits.warn_of_slower_way(self.owner.title, "cache", messages.FILLS_CACHE)
@@ -372,9 +371,9 @@ class Call(_engine.Call):
         problem, self._problem = self._problem, ""
         if cause is not None and problem == "unread":
             raise cause
-        if cause is not None and not problem and self.random_state is not None:
+        if cause is not None and not problem and self.global_state is not None:
             # A re-run has differed. Perhaps the block draws in a way that its code did not show.
-            self._habits.draws_from |= self.random_state.claim_doubtful()
+            self._habits.draws_from |= self.global_state.random_state.claim_doubtful()
         ways = [self._habits.needs_hooks]
         if cause is not None and standby.has_module and not self._habits.needs_hooks:
             ways.append(True)

@@ -188,7 +188,7 @@ class _Runner:
 
     def finish(self, results: list[Tensor]) -> list[Tensor]:
         """Forward's own call has returned. Gives the arguments that it wrote to."""
-        self._drawn.finish()
+        self._global_state.finish()
         written = self.writes.find(results, at_once=False)
         del self.writes  # Only the tape may keep the arguments alive.
         return written

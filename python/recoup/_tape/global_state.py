@@ -71,14 +71,25 @@ class GlobalState:
     ) -> None:
         self.device, self.random_state = device, random_state
         self._settings = KernelSettings([*device.kernel_settings, *private.ATTENTION_SETTINGS])
+        self._attention_order = KernelSettings(())
         self._autocast = Autocast(device.autocast_type)
         self._default_device = private.default_device()
         self._variables = contextvars.copy_context()
         self._managers = [make() for make in contexts]
 
+    def finish(self, drawn_from: frozenset[str] = frozenset()) -> None:
+        """Forward has ended. Only now is the order known in which it tried attention's kernels."""
+        self.random_state.finish(drawn_from)
+        self._attention_order = KernelSettings(private.ATTENTION_ORDER)
+
     def run(self, function: Callable[[], Any]) -> Any:
         default_device = self._default_device or contextlib.nullcontext()
-        with self.random_state.imposed(), self._settings.imposed(), default_device:
+        with (
+            self.random_state.imposed(),
+            self._settings.imposed(),
+            self._attention_order.imposed(),
+            default_device,
+        ):
             run = self._autocast.around(self._run_in_contexts)
             return self._variables.copy().run(run, function)
 

@@ -155,9 +155,9 @@ class Recorder:
         buffers = subclasses.plain_tensors_in(self._buffers)
         if can_rerun and (may_rerun or stands_by):
             sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
-            call.random_state = random_state.RandomState(sources)
+            drawn = random_state.RandomState(sources)
             slots = without_tensors(arguments)
-            state = GlobalState(device, self._contexts, call.random_state)
+            state = call.global_state = GlobalState(device, self._contexts, drawn)
             if may_rerun and not self._habits.falls_back:
                 call.again = Rerun(title, again, slots, module, state, is_compiled=compiled)
                 call.again.watch(tensors, buffers)

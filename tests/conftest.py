@@ -59,13 +59,19 @@ def _is_selected(item):
     return on_cpu or _runs_on_gpu(item)
 
 
+def _fills_the_card(item):
+    """These run first. What other tests cache leaves gaps in expandable segments that no tensor can
+    fill, and that a card of a few MiB would count as room."""
+    return not {"leaving_free", "limited", "on_gpu"}.isdisjoint(item.function.__code__.co_names)
+
+
 @pytest.hookimpl(tryfirst=True)  # So that `-m` sees the marks that are added here.
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.fixturenames or _is_marked(item, "standin", "real_gpu", "whole_gpu"):
             item.add_marker("gpu")
     config.hook.pytest_deselected(items=[item for item in items if not _is_selected(item)])
-    items[:] = filter(_is_selected, items)
+    items[:] = sorted(filter(_is_selected, items), key=lambda item: not _fills_the_card(item))
 
 
 def pytest_collection_finish(session):

@@ -215,9 +215,12 @@ bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
     if (step->phase == RC_IN_FORWARD &&
         step->calls.at[step->calls.count - 1]->tape.phase == RC_RETIRED &&
         step->calls.at[0]->tape.phase == RC_RETIRED)
-        return false;                               /* the graph has been dropped */
-    if (bytes <= 0 && !step->gap.call) return true; /* a block has had its room made */
-    rc_meter_read(&step->meter);
+        return false;                                 /* the graph has been dropped */
+    bool is_in_block = bytes <= 0 && !step->gap.call; /* which has had its room made */
+    /* A GPU only bounds the peak between two readings. The bound is tight over one operation, but
+     * over a stretch of backward it adds up all the temporaries, and inflates the floor. */
+    if (!is_in_block || step->stretch.kind == RC_IN_EVENT) rc_meter_read(&step->meter);
+    if (is_in_block) return true;
     bytes = bytes > 0 ? RC_MIN(bytes, RC_UNKNOWN_BYTES) : room_for_operation(step);
     if (rc_used_bytes(step) + bytes <= or_as_planned(step, step->alarm_bytes)) return true;
     rc_stretch stretch = rc_measure_pause(ledger);

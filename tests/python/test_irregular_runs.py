@@ -150,6 +150,27 @@ def test_an_earlier_peak_of_the_process_is_not_taken_for_the_steps(on_gpu):
     assert handle.stats().recomputed_bytes == 0
 
 
+class Waves(nn.Linear):
+    """Its backward makes many temporaries, one after another, between two saved tensors."""
+
+    def forward(self, x):
+        x = super().forward(x).tanh()
+        for _ in range(12):
+            x = x * 0.5
+        return x.tanh()
+
+
+def test_a_gpu_finds_the_floor_that_the_cpu_measures_exactly(on_gpu):
+    def floor_bytes(device):
+        model = nn.Sequential(*(Waves(WIDTH, WIDTH) for _ in range(4))).to(device)
+        handle = recoup.apply(model, budget="min", offload=False, blocks=Waves)
+        train(model, tokens(512).to(device), steps=3)
+        return handle.stats().predicted_peak_bytes
+
+    torch.empty(256 * MIB, dtype=torch.uint8, device=on_gpu)  # PyTorch's peak now says nothing.
+    assert floor_bytes(on_gpu) <= 1.05 * floor_bytes("cpu")
+
+
 class Syncing(nn.Linear):
     def forward(self, x):
         return super().forward(x).tanh() * x.sum().item()

@@ -85,7 +85,8 @@ test-cpu: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) -m 'not gpu' $(ARGS)
 
 test-gpu: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(call ON_GPU,$(BIN)/python) -m pytest -n $(JOBS) --device cuda $(ARGS)
+	OMP_NUM_THREADS=1 $(call ON_GPU,$(BIN)/python) -m pytest -n $(JOBS) --dist loadgroup \
+		--device cuda $(ARGS)
 
 # In one process, so that it includes the tests that need the GPU to themselves.
 test-cuda: $(GPU_NEEDS)

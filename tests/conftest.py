@@ -60,9 +60,10 @@ def _is_selected(item):
 
 
 def _fills_the_card(item):
-    """These run first. What other tests cache leaves gaps in expandable segments that no tensor can
-    fill, and that a card of a few MiB would count as room."""
-    return not {"leaving_free", "limited", "on_gpu"}.isdisjoint(item.function.__code__.co_names)
+    """What other tests cache leaves gaps in the allocator's segments, which a tight card would feel.
+    So these tests run first, and under `pytest -n --dist loadgroup` in one worker, in one order."""
+    names = {*item.function.__code__.co_names, *item.fixturenames}
+    return not names.isdisjoint({"leaving_free", "limited", "on_gpu", "card"})
 
 
 @pytest.hookimpl(tryfirst=True)  # So that `-m` sees the marks that are added here.
@@ -70,6 +71,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "gpu" in item.fixturenames or _is_marked(item, "standin", "real_gpu", "whole_gpu"):
             item.add_marker("gpu")
+        if _fills_the_card(item):
+            item.add_marker(pytest.mark.xdist_group("card"))
     config.hook.pytest_deselected(items=[item for item in items if not _is_selected(item)])
     items[:] = sorted(filter(_is_selected, items), key=lambda item: not _fills_the_card(item))
 

@@ -68,10 +68,12 @@ class Training:
         self.kept, self.temporary = kept_mib * MIB, temporary_mib * MIB
         self.lean = 20 * self.kept + self.temporary
         self.memory = CudaMemory(0, is_integrated=False)
+        #: Budgets leave out the context, and what earlier tests still hold.
+        self.others = CONTEXT + torch.cuda.memory_allocated()
         self.weights = allocate(4 * GIB + 512)
 
     def step(self, budget=None, during=lambda: None, cap=None):
-        advice = self.memory.cap_bytes(budget and budget + CONTEXT, 0)
+        advice = self.memory.cap_bytes(budget and budget + self.others, 0)
         count = (max(cap or advice, self.lean) - self.temporary) // self.kept
         live = []
         try:

@@ -60,7 +60,7 @@ def _is_selected(item):
 
 
 def _fills_the_card(item):
-    """What other tests cache leaves gaps in the allocator's segments, which a tight card would feel.
+    """What other tests cache leaves gaps in the allocator's segments, which a tight card feels.
     So these tests run first, and under `pytest -n --dist loadgroup` in one worker, in one order."""
     names = {*item.function.__code__.co_names, *item.fixturenames}
     return not names.isdisjoint({"leaving_free", "limited", "on_gpu", "card"})

@@ -20,7 +20,7 @@ from ._model.hooks import ModelSite
 from ._model.model import ManagedModel
 from ._model.patch import Patch
 from ._model.weights import WeightsSite
-from ._pytorch import keys
+from ._pytorch import keys, patches
 from ._pytorch.wrappers import unwrap
 from .blocks import FoundBlock, Selector, blocks_to_manage
 from .errors import ArgumentError, RecoupError
@@ -114,27 +114,29 @@ class Handle:
     def _uninstall(self) -> WeightsSite | None:
         if self._installed is None:
             return None
-        self._last_stats = self.stats()
-        (managed, weights, site, patch), self._installed = self._installed, None
-        site.remove()
-        weights.remove()
-        patch.undo()
-        managed.close()
+        with patches.uninterrupted():
+            self._last_stats = self.stats()
+            (managed, weights, site, patch), self._installed = self._installed, None
+            site.remove()
+            weights.remove()
+            patch.undo()
+            managed.close()
         return weights
 
     def _install(self, settings: Settings, blocks: list[FoundBlock]) -> None:
         model = self._model
-        managed = ManagedModel(settings, [block.name for block in blocks], model)
-        # A tier that cannot be had should say so now, before the earlier settings are gone.
-        device = None if settings.device is None else _device_named(settings.device)
-        parameter = next(model.parameters(), None)
-        if first := device or (parameter is not None and device_for(parameter.device)):
-            managed.client_on(first)
-        keys.borrow()  # Its kernels take 3 MiB of the heap, which no step should have to find.
-        earlier = self._uninstall()
-        weights = WeightsSite(managed, model, blocks)
-        site = ModelSite(managed, model, blocks, weights.weights)
-        self._installed = _Installed(managed, weights, site, Patch(model, _ATTRIBUTE, self))
+        with patches.uninterrupted():
+            managed = ManagedModel(settings, [block.name for block in blocks], model)
+            # A tier that cannot be had should say so now, before the earlier settings are gone.
+            device = None if settings.device is None else _device_named(settings.device)
+            parameter = next(model.parameters(), None)
+            if first := device or (parameter is not None and device_for(parameter.device)):
+                managed.client_on(first)
+            keys.borrow()  # Its kernels take 3 MiB of the heap, which no step should have to find.
+            earlier = self._uninstall()
+            weights = WeightsSite(managed, model, blocks)
+            site = ModelSite(managed, model, blocks, weights.weights)
+            self._installed = _Installed(managed, weights, site, Patch(model, _ATTRIBUTE, self))
         weights.begin(device, earlier)
 
 

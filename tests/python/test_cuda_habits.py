@@ -15,7 +15,6 @@ import recoup
 from recoup._devices import registry
 from recoup._devices.device import around_collections
 from recoup._devices.rocm import Rocm
-from recoup._pytorch import cuda_graphs
 from recoup.errors import RecoupWarning
 from support import checkpointing, hazards
 from support.gpu import peak_of, standin, traced_peak_of
@@ -114,13 +113,11 @@ def test_apply_refuses_a_model_on_another_kind_of_device(kind):
 
 @pytest.mark.parametrize(("hip", "name"), [(None, "Cuda"), ("6.4", "Rocm")])
 def test_gpu_is_served_by_its_makers_class(hip, name, monkeypatch):
-    guards, served = [], SimpleNamespace(is_host=False)
+    served = SimpleNamespace(is_host=False)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(registry, name, lambda _: served)
-    monkeypatch.setattr(cuda_graphs, "skip_when", guards.append)
     with mock.patch.dict(registry._devices):
         assert registry.device_for(torch.device("cuda", 7)) is served
-    assert guards == [registry._rules_out_cuda_graphs]
 
 
 def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(on_gpu, monkeypatch):
@@ -135,14 +132,15 @@ def test_inductor_is_told_to_skip_cuda_graphs_only_for_training_beside_recoup(on
         return reason is not None
 
     monkeypatch.setattr(CompiledFxGraph, "post_compile", lambda g: g.disabled_cudagraphs_reason)
-    cuda_graphs.skip_when(lambda: registry._rules_out_cuda_graphs())
     assert not is_skipped()
     model = hazards.Net(hazards.noisy)
-    recoup.apply(model)
+    handle = recoup.apply(model)
     with pytest.warns(RecoupWarning, match="CUDA graphs"):
         assert is_skipped()
     assert not is_skipped(is_inference=True)
     assert not is_skipped(cudagraph_info=None)
+    handle.remove()
+    assert not is_skipped()
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="its checkpoint cannot be captured")

@@ -256,15 +256,6 @@ static PyObject *read_for_user(PyObject *module, PyObject *unused) {
     return Py_BuildValue("LL", (long long)memory.now_bytes, (long long)memory.most_bytes);
 }
 
-static PyObject *read_sum(PyObject *module, PyObject *unused) {
-    (void)module;
-    (void)unused;
-    lock_probe();
-    int64_t summed_bytes = probe.summed_bytes;
-    unlock_probe();
-    return PyLong_FromLongLong(summed_bytes);
-}
-
 static PyObject *note_collection(PyObject *module, PyObject *begins) {
     (void)module;
     lock_probe();
@@ -277,7 +268,6 @@ int add_heap_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"heap_install", install, METH_VARARGS, "Starts counting: library, its two symbols."},
         {"heap_read", read_for_user, METH_NOARGS, "Live bytes, and their peak since last asked."},
-        {"heap_sum", read_sum, METH_NOARGS, "Bytes ever allocated, as CUDA's allocator counts."},
         {"heap_collecting", note_collection, METH_O, "A collection begins, or has ended."},
         {0},
     };

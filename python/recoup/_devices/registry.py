@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from .._pytorch import bridge, cuda_graphs
-from ..errors import RecoupError, RecoupWarning
+from .._pytorch import bridge
+from ..errors import RecoupError
 from .cpu import Cpu
 from .cuda import Cuda
 from .device import Device
@@ -31,22 +30,7 @@ def device_for(device: torch.device) -> Device | None:
             "model's own gradient checkpointing there."
         )
     kind = Cpu if device.type == "cpu" else Cuda if torch.version.hip is None else Rocm
-    found = _devices.setdefault(device, kind(device))  # Another thread may have been faster.
-    if not found.is_host:
-        cuda_graphs.skip_when(_rules_out_cuda_graphs)
-    return found
-
-
-def _rules_out_cuda_graphs() -> bool:
-    is_managing = any(device.listeners and not device.is_host for device in _devices.values())
-    if is_managing:
-        warnings.warn(
-            "torch.compile was asked for CUDA graphs, which cannot free what they save. Code that "
-            'trains is compiled without them, as with mode="max-autotune-no-cudagraphs".',
-            RecoupWarning,
-            stacklevel=1,
-        )
-    return is_managing
+    return _devices.setdefault(device, kind(device))  # Another thread may have been faster.
 
 
 def device_of(inputs: list[Tensor], module: nn.Module | None) -> torch.device:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .. import _engine
 from .._devices.device import Device, Room, Tier
+from .._pytorch import cuda_graphs
 from .._ranks import ranks
 from ..errors import BudgetError
 from ..settings import POLICIES, Budget, Settings, format_bytes, round_up_as_shown
@@ -59,9 +60,11 @@ class Client:
             len(block_names),
             tuple(tier.native for tier in self.tiers),
         )
+        self._patches = cuda_graphs.leave_out() if device.device.type == "cuda" else None
         device.listeners[self] = weakref.WeakMethod(self._after_step)
 
     def close(self) -> None:
+        self._patches = None
         self.device.listeners.pop(self, None)
         self.native.close()
         self.device.ledger.stop_watching_outside()

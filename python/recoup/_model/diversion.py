@@ -9,7 +9,6 @@ from __future__ import annotations
 import inspect
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,10 +17,10 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import noop_context_fn
 
 from .._pytorch import checkpointing, private
+from .._pytorch.patches import Patches, Undo
 from .request import Function, Request
 
 Take = Callable[[Request], Any]
-Undo = Callable[[], object]
 
 WRAPPERS = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 DEEPSPEED = "deepspeed.runtime.activation_checkpointing.checkpointing"
@@ -34,12 +33,12 @@ class Diversion:
 
     def __init__(self, take: Take) -> None:
         self._take = take
-        self._undo = [checkpointing.divert_checkpoint(_from_torch(take))]
+        self._patches = Patches()
+        checkpointing.divert_checkpoint(self._patches, _from_torch(take))
         self._waiting = {
             WRAPPERS: ("OffloadWrapper", _divert_wrapper),
             DEEPSPEED: ("checkpoint", _divert_deepspeed),
         }
-        weakref.finalize(self, _call_each, self._undo).atexit = False
         self.follow_imports()
 
     def follow_imports(self) -> None:
@@ -47,22 +46,19 @@ class Diversion:
             # It may be in the midst of its own import.
             is_ready = hasattr(sys.modules.get(name), needed)
             if is_ready and self._waiting.pop(name, None) is not None:
-                self._undo += divert(sys.modules[name], self._take)
+                divert(self._patches, sys.modules[name], self._take)
 
 
-def _divert_wrapper(library: Any, take: Take) -> list[Undo]:
+def _divert_wrapper(patches: Patches, library: Any, take: Take) -> None:
     """`checkpoint_wrapper` needs nothing, as it calls `checkpoint`."""
-    return [_redirect(library.OffloadWrapper.forward, _from_wrapper, take)]
+    undo = _redirect(library.OffloadWrapper.forward, _from_wrapper, take)
+    patches.add("OffloadWrapper.forward", undo)
 
 
-def _divert_deepspeed(library: Any, take: Take) -> list[Undo]:
-    functions = (library.checkpoint, library.non_reentrant_checkpoint)
-    return [_redirect(inspect.unwrap(function), _from_deepspeed, take) for function in functions]
-
-
-def _call_each(functions: list[Undo]) -> None:
-    for function in functions:
-        function()
+def _divert_deepspeed(patches: Patches, library: Any, take: Take) -> None:
+    for function in (library.checkpoint, library.non_reentrant_checkpoint):
+        undo = _redirect(inspect.unwrap(function), _from_deepspeed, take)
+        patches.add("deepspeed.checkpointing", undo)
 
 
 def _from_torch(take: Take) -> Function:
@@ -136,7 +132,7 @@ def _redirect(function: Any, handler: Function, take: Take) -> Undo:
 
     def undo() -> None:
         function.__code__, function.__kwdefaults__ = code, defaults
-        del function.__signature__
+        vars(function).pop("__signature__", None)
 
     return undo
 

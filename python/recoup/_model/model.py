@@ -11,7 +11,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import private, subclasses
+from .._pytorch import private, selftest, subclasses
+from .._pytorch.patches import Patches
 from .._ranks import sharding
 from .._ranks.ranks import warn_once
 from .._ranks.votes import Ranks
@@ -27,6 +28,7 @@ _OPTIMIZER_STATES = int(_engine.MARGINS["optimizer_states"])
 
 class ManagedModel:
     def __init__(self, settings: Settings, block_names: list[str], model: nn.Module | None) -> None:
+        selftest.run()
         self.settings = settings
         self.block_names = block_names
         self.clients: dict[Device, Client] = {}
@@ -48,6 +50,9 @@ class ManagedModel:
         return self.placement is not None and bool(self.placement.weights)
 
     def close(self) -> None:
+        self._watch = None
+        if self._training is not None:
+            self._training.patches = None
         self.ranks.close()
         if self.placement is not None:
             self.placement.close()
@@ -145,7 +150,9 @@ class _Training:
             if (training := follower()) is not None:
                 training.note_step(optimizer)
 
-        weakref.finalize(self, register_optimizer_step_post_hook(after_optimizer_step).remove)
+        self.patches: Patches | None = Patches()
+        hook = register_optimizer_step_post_hook(after_optimizer_step)
+        self.patches.add("optimizer step hook", hook.remove)
 
     def _is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
         model = self._model()

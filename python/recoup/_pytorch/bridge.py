@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from ..errors import RecoupError
-from . import dense, keys, operators, private, storages, weights
+from . import keys, operators, private, storages, weights
 
 
 @private.untraced
@@ -43,7 +43,6 @@ def _is_foreign(tensor: Tensor) -> bool:
 
 def connect() -> None:
     keys.connect()
-    dense.connect()
     _engine.configure(
         SimpleNamespace(
             Tensor=Tensor,

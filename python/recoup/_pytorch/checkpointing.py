@@ -15,9 +15,11 @@ import torch.utils.checkpoint
 from torch import nn
 
 from . import private, trees
+from .patches import Patches
 
 #: `checkpoint` is a wrapper that calls whatever the function inside it holds under this name.
 _TARGET = "__dynamo_disable"
+_wrap_as_checkpoint_is: Callable[..., Any] = vars(torch)["_disable_dynamo"]
 _SAVE_ON_CPU = "save_on_cpu.__init__."
 #: PyTorch tells since 2.8.
 _top_hooks: Callable[[bool], Any] = getattr(
@@ -38,19 +40,28 @@ def _definition() -> Callable[..., Any]:
     return found if is_it(found) else next(filter(is_it, gc.get_referrers(names)))
 
 
-def divert_checkpoint(handler: Callable[..., Any]) -> Callable[[], object]:
-    """Sends all calls of `checkpoint` to `handler`, and returns what undoes that.
+def can_divert() -> bool:
+    def definition() -> bool:
+        return False
+
+    vars(definition)[_TARGET] = lambda: True
+    return bool(_wrap_as_checkpoint_is(definition)())
+
+
+def divert_checkpoint(patches: Patches, handler: Callable[..., Any]) -> None:
+    """Sends all calls of `checkpoint` to `handler`.
 
     It stays the same object, so names that were imported earlier reach the handler too, and
     torch.compile, which knows it by identity, still traces it.
     """
     attributes = vars(_definition())
+    # Without a target, the wrapper makes its own anew.
+    patches.add("torch.utils.checkpoint.checkpoint", lambda: attributes.pop(_TARGET, None))
     attributes[_TARGET] = handler
-    return lambda: attributes.pop(_TARGET)  # The wrapper makes its own anew.
 
 
 #: `checkpoint` as it is when it has not been diverted.
-torchs_checkpoint: Callable[..., Any] = vars(torch)["_disable_dynamo"](
+torchs_checkpoint: Callable[..., Any] = _wrap_as_checkpoint_is(
     lambda *args, **kwargs: _definition()(*args, **kwargs)
 )
 

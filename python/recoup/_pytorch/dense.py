@@ -11,16 +11,15 @@ import ctypes
 import functools
 import operator
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import _engine
-from . import private
+from . import names, private
 
 _C: Any = torch._C
-_LIBRARY = str(Path(private.ALLOCATOR_LIBRARY).with_name("libtorch_cpu.so"))
+_LIBRARY = str(names.LIBRARIES / "libtorch_cpu.so")
 _GETTERS = ("dim", "sizes", "strides", "storage_offset", "dtype", "storage_size", "device_index")
 _ORDINARY_KEYS = (
     *("CPU", "AutogradCPU", "AutocastCPU"),
@@ -33,7 +32,8 @@ _MOST_OBJECT_WORDS, _MOST_IMPL_WORDS, _MOST_COUNTER_HALF_WORDS = 4, 26, 8
 _PROBE_VERSION = 77
 
 
-def connect() -> None:
+def connect() -> bool:
+    """Returns whether all was found."""
     with private.no_dispatch(), private.no_torch_function(), torch.inference_mode(False):
         plain = torch.empty(1, device="cpu")
         probes: list[Any] = [plain, private.negative_view(plain), torch.empty(1, device="meta")]
@@ -44,12 +44,13 @@ def connect() -> None:
         storage_word = _place(storages, _MOST_IMPL_WORDS)
         found = (handle_word, keys_word, storage_word, *_version_place(keys_word or 0))
     places = [place for place in found if place is not None]
-    if len(places) < len(found):
-        return
     library = ctypes.CDLL(_LIBRARY)
-    functions = [getattr(library, f"aoti_torch_get_{name}") for name in _GETTERS]
+    functions: list[Any] = [getattr(library, f"aoti_torch_get_{name}", None) for name in _GETTERS]
+    if len(places) < len(found) or None in functions:
+        return False
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
     _engine.connect_dense(*addresses, *places, _bits_of(_ORDINARY_KEYS))
+    return True
 
 
 def _place(samples: list[tuple[int, int]], most_words: int) -> int | None:
@@ -79,6 +80,6 @@ def _word_at(address: int, word: int) -> int:
     return ctypes.c_uint64.from_address(address + word * _WORD_BYTES).value
 
 
-def _bits_of(names: Iterable[str]) -> int:
-    sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in names)
+def _bits_of(keys: Iterable[str]) -> int:
+    sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in keys)
     return int(functools.reduce(operator.or_, sets).raw_repr())

@@ -17,7 +17,7 @@ import torch
 from torch.library import Library, fallthrough_kernel
 
 from .. import _engine
-from . import private
+from . import names, private
 from .operators import aten
 
 _C: Any = torch._C
@@ -39,18 +39,12 @@ _VIEWS = aten(
 )
 #: The compiler's and the profiler's own.
 _SKIPPED_NAMESPACES = ("prims::", "rngprims::", "debugprims::", "profiler::")
-_TLS_FUNCTIONS = (
-    "28tls_is_dispatch_key_includedENS_11DispatchKeyE",
-    "29tls_set_dispatch_key_includedENS_11DispatchKeyEb",
-    "28tls_is_dispatch_key_excludedENS_11DispatchKeyE",
-    "29tls_set_dispatch_key_excludedENS_11DispatchKeyEb",
-)
 _registering = threading.RLock()
 
 
 def connect() -> None:
     library = ctypes.CDLL(private.ALLOCATOR_LIBRARY)
-    functions = [getattr(library, f"_ZN3c104impl{name}") for name in _TLS_FUNCTIONS]
+    functions = [getattr(library, name) for name in names.KEY_SYMBOLS]
     addresses = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
     _engine.connect_keys(*addresses, int(private.VIEW_KEY))
 

@@ -1,6 +1,6 @@
-"""Every private PyTorch name that recoup uses, under a name of its own.
+"""Private functions of PyTorch, under names of recoup's own.
 
-Where releases differ, the difference ends here.
+Where releases differ, the difference ends here. names.py must list each private name that is used.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
@@ -19,6 +18,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from . import names
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
@@ -26,7 +27,7 @@ _FRAMES: Any = _C._dynamo.eval_frame
 
 # --- The CPU allocator ---------------------------------------------------------------------------
 
-ALLOCATOR_LIBRARY = str(Path(torch.__file__).parent / "lib" / "libc10.so")
+ALLOCATOR_LIBRARY = str(names.LIBRARIES / "libc10.so")
 ALLOCATOR_SYMBOLS = ("_ZN3c109alloc_cpuEm", "_ZN3c108free_cpuEPv")
 
 
@@ -53,7 +54,10 @@ _NO_DISPATCH = _C._disabled_torch_dispatch_impl
 
 
 def _read_use_count(storage: int) -> int:
-    """CPU builds of 2.6 do not export it. There it follows the pointer to the virtual table."""
+    """CPU builds of 2.6 do not export it. There it follows the pointer to the virtual table.
+
+    selftest.py checks that before anything relies on it.
+    """
     return ctypes.c_uint32.from_address(storage + ctypes.sizeof(ctypes.c_void_p)).value
 
 
@@ -82,8 +86,8 @@ def inner_tensors(tensor: Any) -> tuple[list[str], Any] | None:
     # Its memory may still be being written, until something waits for it.
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         return None
-    names, context = tensor.__tensor_flatten__()
-    return list(names), context
+    attributes, context = tensor.__tensor_flatten__()
+    return list(attributes), context
 
 
 # --- The dispatcher ------------------------------------------------------------------------------
@@ -170,43 +174,19 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
-# The commonest operators have bindings that parse their arguments several times faster.
+#: The commonest operators have bindings that parse their arguments several times faster.
 _BINDINGS = {
-    "aten.view.default": _C.TensorBase.view,
-    "aten.t.default": _C.TensorBase.t,
-    "aten.transpose.int": _C.TensorBase.transpose,
-    "aten.permute.default": _C.TensorBase.permute,
-    "aten.unsqueeze.default": _C.TensorBase.unsqueeze,
-    "aten.detach.default": _C.TensorBase.detach,
-    "aten.mm.default": _C._VariableFunctions.mm,
-    "aten.addmm.default": _C._VariableFunctions.addmm,
-    "aten.add.Tensor": _C._VariableFunctions.add,
-    "aten.add_.Scalar": _C.TensorBase.add_,
-    "aten.mul.Tensor": _C._VariableFunctions.mul,
-    "aten.sub.Tensor": _C._VariableFunctions.sub,
-    "aten.bmm.default": _C._VariableFunctions.bmm,
-    "aten.rsqrt.default": _C._VariableFunctions.rsqrt,
-    "aten.pow.Tensor_Scalar": _C._VariableFunctions.pow,
-    "aten.native_layer_norm.default": _C._VariableFunctions.native_layer_norm,
-    "aten.mean.dim": _C._VariableFunctions.mean,
-    "aten.cat.default": _C._VariableFunctions.cat,
-    "aten.stack.default": _C._VariableFunctions.stack,
-    "aten.neg.default": _C._VariableFunctions.neg,
-    "aten.div.Tensor": _C._VariableFunctions.div,
-    "aten.tanh.default": _C._VariableFunctions.tanh,
-    "aten.sigmoid.default": _C._VariableFunctions.sigmoid,
-    "aten.clone.default": _C._VariableFunctions.clone,
-    "aten.native_group_norm.default": _C._VariableFunctions.native_group_norm,
-    "aten.convolution.default": _C._VariableFunctions.convolution,
-    "aten.gelu.default": _C._nn.gelu,
-    "aten.silu.default": _C._nn.silu,
-    "aten.unbind.int": _C.TensorBase.unbind,
-    "aten.select.int": _C.TensorBase.select,
-    "aten.copy_.default": _C.TensorBase.copy_,
-    "aten.empty_like.default": _C._VariableFunctions.empty_like,
-    "aten._scaled_dot_product_flash_attention_for_cpu.default": (
-        _C._VariableFunctions._scaled_dot_product_flash_attention_for_cpu
-    ),
+    f"aten.{name}" if "." in name else f"aten.{name}.default": getattr(owner, name.split(".")[0])
+    for owner, operators in {
+        _C.TensorBase: """view t transpose.int permute unsqueeze detach add_.Scalar unbind.int
+            select.int copy_""",
+        _C._VariableFunctions: """mm addmm add.Tensor mul.Tensor sub.Tensor bmm rsqrt mean.dim cat
+            pow.Tensor_Scalar native_layer_norm stack neg div.Tensor tanh sigmoid clone empty_like
+            native_group_norm convolution _scaled_dot_product_flash_attention_for_cpu""",
+        _C._nn: "gelu silu",
+    }.items()
+    for name in operators.split()
+    if hasattr(owner, name.split(".")[0])
 }
 
 
@@ -302,13 +282,12 @@ def is_transformed() -> bool:
 Setting = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
-def _flags(names: str) -> list[Setting]:
-    """Those that this release has. Each is `name`, or `getter:setter` where the two differ."""
-    pairs = (name.partition(":")[::2] for name in names.split())
+def _flags(flags: str) -> list[Setting]:
+    """Those that this release has."""
     return [
-        (getattr(_C, f"_get_{getter}"), _spreading(getattr(_C, f"_set_{setter or getter}")))
-        for getter, setter in pairs
-        if hasattr(_C, f"_get_{getter}")
+        (getattr(_C, getter), _spreading(getattr(_C, setter)))
+        for getter, setter in names.accessors(flags)
+        if hasattr(_C, getter) and hasattr(_C, setter)
     ]
 
 
@@ -328,33 +307,28 @@ def kernel_settings(device_type: str) -> Sequence[Setting]:
     settings: list[Setting] = [(torch.get_default_dtype, torch.set_default_dtype)]
     if device_type == "cuda":
         backend = "cuda"
-        settings += _flags(
-            """cudnn_enabled cudnn_benchmark cudnn_deterministic cudnn_depthwise_kernel
-            cublas_allow_fp16_reduced_precision_reduction cublas_allow_fp16_accumulation
-            cublas_allow_bf16_reduced_precision_reduction blas_preferred_backend"""
-        )
+        settings += _flags(names.CUDA_FLAGS)
     else:
         backend = "mkldnn"
-        settings += _flags("mkldnn_enabled cpu_allow_fp16_reduced_precision_reduction")
+        settings += _flags(names.CPU_FLAGS)
         settings.append((torch.get_num_threads, torch.set_num_threads))  # The order of sums.
-    if hasattr(_C, "_get_fp32_precision_getter"):
+    if hasattr(_C, "_get_fp32_precision_getter") and hasattr(_C, "_set_fp32_precision_setter"):
         return [*settings, _precision(backend, "matmul"), _precision(backend, "conv")]
     return settings + _flags("float32_matmul_precision cudnn_allow_tf32")
 
 
 #: They choose the operators behind `scaled_dot_product_attention`, so only Python depends on them.
-ATTENTION_SETTINGS: Sequence[Setting] = _flags(
-    """flash_sdp_enabled:sdp_use_flash mem_efficient_sdp_enabled:sdp_use_mem_efficient
-    math_sdp_enabled:sdp_use_math cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3
-    math_sdp_allow_fp16_bf16_reduction"""
-)
+ATTENTION_SETTINGS: Sequence[Setting] = _flags(names.ATTENTION_FLAGS)
 #: The first attention of a process changes it, on the GPUs for which PyTorch prefers cuDNN.
-ATTENTION_ORDER: Sequence[Setting] = _flags("sdp_priority_order")
+ATTENTION_ORDER: Sequence[Setting] = _flags(names.ATTENTION_ORDER_FLAGS)
 
 # --- torch.compile -------------------------------------------------------------------------------
 
 #: Sets what compiles the frames that start from now on, None for nothing, and returns the last.
 set_frame_compiler: Callable[[Any], Any] = _FRAMES.set_eval_frame
+_HAS_STRATEGIES = all(
+    hasattr(_FRAMES, n) for n in ("set_code_exec_strategy", "_FrameAction", "_FrameExecStrategy")
+)
 FRAME_COMPILER_FILE = "/torch/_dynamo/convert_frame.py"
 COMPILED_CALL = "_compiled_call_impl"
 CALL_WITH_HOOKS = "_call_impl"
@@ -378,7 +352,7 @@ def needs_one_graph(compiler: object) -> bool:
 
 def eager(function: Function) -> Function:
     """torch.compile neither inlines nor compiles `function`, but does compile what it calls."""
-    if hasattr(_FRAMES, "set_code_exec_strategy"):
+    if _HAS_STRATEGIES:
         action = _FRAMES._FrameAction
         strategy = _FRAMES._FrameExecStrategy(action.SKIP, action.DEFAULT)
         _FRAMES.set_code_exec_strategy(function.__code__, strategy)
@@ -391,7 +365,7 @@ def eager(function: Function) -> Function:
 
 def untraced(function: Function) -> Function:
     """torch.compile leaves `function` alone, and all that it calls."""
-    if not hasattr(_FRAMES, "set_code_exec_strategy"):
+    if not _HAS_STRATEGIES:
         # PyTorch's own way imports dynamo at the first call, which may be in the midst of that.
         @functools.wraps(function)
         def without_compiler(*args: Any, **kwargs: Any) -> Any:

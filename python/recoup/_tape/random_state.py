@@ -123,10 +123,19 @@ def _python_state() -> Any:
     return _shared(random, state, state)
 
 
+@functools.cache
+def _is_laid_out_as_known(twister: Any) -> bool:
+    probe = twister(0)
+    probe.random_raw(3)
+    state = probe.state["state"]
+    expected: bytes = state["key"].tobytes() + bytes(ctypes.c_int(state["pos"]))
+    return ctypes.string_at(probe.ctypes.state_address, _TWISTER_BYTES) == expected
+
+
 def _numpy_state(module: Any) -> Any:
     """`get_state` takes as long as recording ten operations, so it is asked only after a change."""
     bits = module.mtrand._rand._bit_generator
-    if not isinstance(bits, module.MT19937):
+    if not (isinstance(bits, module.MT19937) and _is_laid_out_as_known(module.MT19937)):
         state = module.get_state(legacy=False)
         return _shared(module, repr(state), state)
     words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)

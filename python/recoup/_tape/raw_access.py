@@ -8,74 +8,61 @@ mode would slow every other call, so such methods are wrapped while any tape is 
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable
+import types
 from typing import Any
 
 from torch import Tensor, UntypedStorage
-from torch.library import Library
 
-from .._pytorch import keys, private, storages
+from .._pytorch import keys, patches, private, storages
 from . import functions
 from .call import current
 
-_METHODS = (
-    (Tensor, "data_ptr"),
-    (Tensor, "numpy"),
-    (Tensor, "__dlpack__"),
-    (UntypedStorage, "data_ptr"),
-)
+_METHODS = ("Tensor.data_ptr", "Tensor.numpy", "Tensor.__dlpack__", "UntypedStorage.data_ptr")
 
 
-class Watch:
-    """The methods stay wrapped for as long as this object lives."""
-
-    def __init__(self) -> None:
-        for kind, name in _METHODS:
-            self._wrap(kind, name, _exposing(getattr(kind, name)))
-        self._wrap(private.FUNCTION_BASE, "apply", classmethod(functions.apply))
-        self._wrap(Library, "impl", keys.following(Library.impl))
-
-    def _wrap(self, kind: type, name: str, wrapper: object) -> None:
-        shadowed = vars(kind).get(name)
-        setattr(kind, name, wrapper)
-        weakref.finalize(self, _unwrap, kind, name, wrapper, shadowed).atexit = False
+@patches.shared
+def watch(changes: patches.Patches) -> None:
+    for name in _METHODS:
+        changes.wrap(f"torch.{name}", _Exposing)
+    changes.wrap(
+        "torch.autograd.Function.apply",
+        lambda _: classmethod(functions.apply),
+        private.FUNCTION_BASE,
+    )
+    changes.wrap("torch.library.Library.impl", keys.following)
 
 
-_watch: Callable[[], Watch | None] = lambda: None  # noqa: E731
+class _Exposing:
+    """Stands in for a method, but only inside a block. All other code gets the method itself.
 
+    A subclass's `__torch_function__` may look the method up in a table, so the two compare equal.
+    """
 
-def watch() -> Watch:
-    global _watch
-    found = _watch()
-    if found is None:
-        found = Watch()
-        _watch = weakref.ref(found)
-    return found
+    def __init__(self, method: Any) -> None:
+        self._method = method
+        functools.update_wrapper(self, method)
 
-
-def _exposing(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
     @private.untraced
-    def wrapper(self: Tensor | UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if current.watcher is None and current.call is None:
+            return self._method.__get__(instance, owner)
+        return self if instance is None else types.MethodType(self, instance)
+
+    @private.untraced
+    def __call__(self, memory: Tensor | UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
         listener = current.watcher or current.call
-        if listener is not None and isinstance(self, UntypedStorage):
-            listener.expose(storages.bytes_of(self))
+        if listener is not None and isinstance(memory, UntypedStorage):
+            listener.expose(storages.bytes_of(memory))
         elif (
             listener is not None
-            and isinstance(self, Tensor)
-            and not private.has_own_dispatch(type(self))
+            and isinstance(memory, Tensor)
+            and not private.has_own_dispatch(type(memory))
         ):
-            listener.expose(self)
-        return method(self, *args, **kwargs)
+            listener.expose(memory)
+        return self._method(memory, *args, **kwargs)
 
-    return wrapper
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._method
 
-
-def _unwrap(kind: type, name: str, wrapper: object, shadowed: object) -> None:
-    if vars(kind).get(name) is not wrapper:
-        return
-    if shadowed is None:
-        delattr(kind, name)
-    else:
-        setattr(kind, name, shadowed)
+    def __hash__(self) -> int:
+        return hash(self._method)

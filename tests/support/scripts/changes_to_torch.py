@@ -27,7 +27,7 @@ def callables():
         owner: {
             key: (value, getattr(value, "__code__", None))
             for key, value in members.items()
-            if type(value) in kinds
+            if type(value) in kinds or type(value).__module__.startswith("recoup")
         }
         for owner, members in owners.items()
     }

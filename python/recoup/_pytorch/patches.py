@@ -1,0 +1,132 @@
+"""All that recoup changes in the process, and how each change that does not last is undone.
+
+docs/pytorch.md shows the same table to users.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import pkgutil
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_MANAGED = "a model is managed, or a graph of its is alive"
+_ON_GPU = "a model is managed on a GPU"
+_STREAMED = "a weight is streamed"
+_RUN = "the script under `recoup run` runs"
+_FOR_GOOD = "the process runs; idle unless a model is managed"
+
+#: Why each change is needed, and for how long it lasts. `Patches` makes no other.
+TABLE = {
+    "torch.utils.checkpoint.checkpoint": ("its calls join the plan", _MANAGED),
+    "OffloadWrapper.forward": ("its calls join the plan", _MANAGED),
+    "deepspeed.checkpointing": ("its calls join the plan", _MANAGED),
+    "torch.Tensor.data_ptr": ("a kernel outside PyTorch may write to that memory", _MANAGED),
+    "torch.UntypedStorage.data_ptr": ("the same", _MANAGED),
+    "torch.Tensor.numpy": ("numpy may write to that memory", _MANAGED),
+    "torch.Tensor.__dlpack__": ("another library may write to that memory", _MANAGED),
+    "torch.autograd.Function.apply": ("a Function is recorded as one operation", _MANAGED),
+    "torch.library.Library.impl": ("an operator may be defined while a block runs", _MANAGED),
+    "optimizer step hook": ("budgets leave room for state until the first step", _MANAGED),
+    "torch._inductor.output_code.CompiledFxGraph.post_compile": (
+        "CUDA graphs cannot free what they save, so training code gets none",
+        _ON_GPU,
+    ),
+    "expandable segments": ("ordinary segments lose GiB to gaps", _ON_GPU),
+    "torch.nn.Parameter.data": ("a write through it moves no version counter", _STREAMED),
+    "torch.nn.Parameter.__deepcopy__": ("the copy may not fit on the device", _STREAMED),
+    "torch.distributed._broadcast_coalesced": ("DDP writes to weights from C++", _STREAMED),
+    "torch.distributed.ProcessGroup.broadcast": ("so does DeepSpeed", _STREAMED),
+    "torch.nn.Module._apply": ("a model may be moved before it is checkpointed", _RUN),
+    "checkpointing switches": ("diffusers and transformers tell which model trains", _RUN),
+    "sys.meta_path": ("recoup begins when the script imports torch", _RUN),
+    "torch.serialization": ("a weight that is saved from its home keeps its device", _FOR_GOOD),
+    "dispatch keys": ("a block's operations come to recoup on two unused ones", _FOR_GOOD),
+    "CPU allocator": ("its calls are counted, since sampling misses workspaces", _FOR_GOOD),
+    "gc.callbacks": ("garbage that is freed in a step must not lower its peak", _FOR_GOOD),
+}
+
+Undo = Callable[[], object]
+
+
+class Patches:
+    """Changes that last for as long as this object lives."""
+
+    def __init__(self) -> None:
+        self._undos: list[Undo] = []
+        weakref.finalize(self, _undo_all, self._undos).atexit = False
+
+    def add(self, name: str, undo: Undo) -> None:
+        """For a change that the caller makes itself. `undo` may be called twice."""
+        assert name in TABLE, name
+        self._undos.append(undo)
+
+    def wrap(self, name: str, wrapper: Callable[[Any], object], owner: object = None) -> None:
+        """Replaces the attribute with that dotted name by `wrapper(attribute)`."""
+        path, _, attribute = name.rpartition(".")
+        owner = owner or pkgutil.resolve_name(path)
+        shadowed = vars(owner).get(attribute)
+        value = wrapper(inspect.getattr_static(owner, attribute))
+
+        def undo() -> None:
+            if vars(owner).get(attribute) is not value:  # Someone has wrapped it in turn.
+                return
+            if shadowed is None:
+                delattr(owner, attribute)
+            else:
+                setattr(owner, attribute, shadowed)
+
+        self.add(name, undo)
+        setattr(owner, attribute, value)
+
+
+def _undo_all(undos: list[Undo]) -> None:
+    """The collector calls this at any time, so Ctrl-C may come in its midst."""
+    try:
+        while undos:
+            undos[-1]()
+            undos.pop()
+    except KeyboardInterrupt:
+        _undo_all(undos)
+        raise
+
+
+def shared(install: Callable[[Patches], None]) -> Callable[[], Patches]:
+    """The result installs the changes if need be. They last while anyone holds what it returned."""
+    latest: Callable[[], Patches | None] = type(None)
+
+    @functools.wraps(install)
+    def hold() -> Patches:
+        nonlocal latest
+        with _installing:
+            if (found := latest()) is None:
+                install(found := Patches())
+                latest = weakref.ref(found)
+        return found
+
+    return hold
+
+
+_installing = threading.RLock()
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Puts Ctrl-C off until the statement has ended, so that it leaves no change half made."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pressed: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: pressed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            handler(*pressed[0])

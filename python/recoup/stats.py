@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .settings import format_bytes
@@ -46,6 +46,12 @@ class Stats:
     #: Weights that were brought to the device.
     streamed_bytes: int = 0
 
+    def to_dict(self) -> dict[str, float]:
+        """Every field but `blocks`: flat numbers, for a logger."""
+        return {
+            each.name: getattr(self, each.name) for each in fields(self) if each.name != "blocks"
+        }
+
 
 def combine(reports: list[dict[str, Any]], names: list[str]) -> Stats:
     """One report for each device that the model is on. Peaks are those of the fullest."""
@@ -63,6 +69,16 @@ def combine(reports: list[dict[str, Any]], names: list[str]) -> Stats:
         blocks=blocks,
         **{name: max(report[name] for report in reports) for name in largest},
         **{name: sum(report[name] for report in reports) for name in summed},
+    )
+
+
+def describe_fates(stats: Stats) -> str:
+    saved_bytes = stats.kept_bytes + stats.recomputed_bytes + stats.offloaded_bytes
+    streamed = f", and streamed {format_bytes(stats.streamed_bytes)} of weights"
+    return (
+        f"of {format_bytes(saved_bytes)} it kept {format_bytes(stats.kept_bytes)}, recomputed "
+        f"{format_bytes(stats.recomputed_bytes)} and offloaded "
+        f"{format_bytes(stats.offloaded_bytes)}{streamed if stats.streamed_bytes else ''}"
     )
 
 

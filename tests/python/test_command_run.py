@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from accelerate.state import AcceleratorState, GradientState
 
+from recoup import profiles
 from recoup.cli import main
 
 SCRIPTS = Path(__file__).parents[1] / "support" / "scripts"
@@ -415,6 +416,46 @@ def test_on_a_gpu_the_scripts_own_allocator_setting_prevails(said_by, gpu, own, 
     assert "Net: 1 backward pass" in said_by(source, before=before)
 
 
+def test_the_settled_plan_is_told_once_above_the_bar_and_saved(said_by, tmp_path, monkeypatch):
+    source = """
+        import os, tqdm
+        class Second(Net): pass
+        os.chdir("/")
+        nets = Net(), Second()
+        optimizer = torch.optim.SGD([p for net in nets for p in net.parameters()], 0.1)
+        for _ in tqdm.trange(7, desc="bar", mininterval=0):
+            for net in (*nets, *nets):
+                backward(net)
+            optimizer.step()
+        del nets, net
+    """
+    monkeypatch.chdir(tmp_path)
+    said = said_by(source, "--budget=min", "--log-every=3", "--profile=p.json")
+    assert said.count("the plan for Net has settled, with budget min") == 1
+    assert len(re.findall(r"predicted to be .* full checkpointing", said)) == 2
+    assert re.findall(r"step (\d+) of Net: [\d.e-]+ s a step, peak", said) == ["3", "6"]
+    assert not re.search(r"bar.*recoup:", said)
+    assert "ended before" not in said
+    models = [profiles.load(name).about.model for name in ("p.json", "p-2.json")]
+    assert models == ["Net", "Second"]
+
+
+def test_a_profile_that_cannot_be_written_does_not_end_a_run_without_optimizer(said_by, tmp_path):
+    (folder := tmp_path / "gone").mkdir()
+    source = f"""
+        import multiprocessing, os, tqdm
+        os.rmdir("{folder}")
+        net = Net()
+        for _ in range(2):
+            backward(net)
+        multiprocessing.set_start_method("spawn")  # tqdm's lock would have chosen one
+    """
+    said = said_by(source, "--log_every=2", "--profile", folder / "p.json")
+    assert said.count("no profile of Net: cannot write") == 1
+    assert re.findall(r"step (\d+) of Net", said) == ["2"]
+    assert said.endswith("The run ended before the plan had settled.\n")
+
+
 def test_public_names_load_on_first_use():
     source = """
         import sys, recoup
@@ -450,6 +491,8 @@ def test_under_torchrun_one_rank_says_at_the_first_update_that_the_call_never_ca
         (["--budget", "22", __file__], "did you mean 22GiB?"),
         (["--p", "2", __file__], "between 0 and 1"),
         (["--offload-dir", "missing", __file__], "does not exist"),
+        (["--profile", "missing/p.json", __file__], "a folder that exists"),
+        (["--log-every", "0", __file__], "from 1 up"),
     ],
 )
 def test_mistake_is_one_line_and_status_two(argv, cause, capsys, monkeypatch, tmp_path):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -26,9 +26,10 @@ from .._ranks import ranks
 from ..blocks import blocks_by_structure, blocks_to_manage
 from ..errors import ArgumentError
 from ..handle import apply, handle_of
-from ..settings import Settings, format_bytes
+from ..settings import Settings
 from ._early_moves import before_large_moves
 from ._import_hook import after_import
+from ._progress import Progress, numbered, write
 from ._training_events import TrainingEvents
 
 #: These tell of a model before its first forward, all of which then counts against the budget.
@@ -47,63 +48,20 @@ _REMEDY = (
 )
 
 
-@dataclass
-class _Taken:
-    """It outlives the model, which a script may delete to make room."""
-
-    name: str
-    read_stats: weakref.WeakMethod[Callable[[], statistics.Stats | None]]
-    stats: statistics.Stats | None = None
-    #: One, for a model that was found only after it had trained.
-    earlier_passes: int = 0
-    optimizer_steps: int = 0
-    #: How many backward passes those steps have used up.
-    counted_passes: int = 0
-
-    @property
-    def passes(self) -> int:
-        return self.earlier_passes + (0 if self.stats is None else self.stats.steps)
-
-    def count_optimizer_step(self) -> None:
-        """It counts once, however many optimizers share it, and only after a pass of this model."""
-        if self.passes > self.counted_passes:
-            self.optimizer_steps, self.counted_passes = self.optimizer_steps + 1, self.passes
-
-    def refresh(self) -> None:
-        if (read_stats := self.read_stats()) is not None:
-            self.stats = read_stats() or self.stats
-
-    def __str__(self) -> str:
-        stats = self.stats
-        if stats is None:
-            return f"{self.name}: no step went through it while it was managed"
-        saved_bytes = stats.kept_bytes + stats.recomputed_bytes + stats.offloaded_bytes
-        streamed = (
-            f", and streamed {format_bytes(stats.streamed_bytes)}" if stats.streamed_bytes else ""
-        )
-        count = _count(self.passes, "backward pass", "backward passes")
-        if self.optimizer_steps:
-            steps = _count(self.optimizer_steps, "step", "steps")
-            count = steps if self.optimizer_steps == self.passes else f"{steps}, of {count}"
-        return (
-            f"{self.name}: {count}. The last peaked at "
-            f"+{format_bytes(stats.peak_bytes)}, and of {format_bytes(saved_bytes)} it kept "
-            f"{format_bytes(stats.kept_bytes)}, recomputed {format_bytes(stats.recomputed_bytes)} "
-            f"and offloaded {format_bytes(stats.offloaded_bytes)}{streamed}"
-        )
-
-
 class Adoption:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._blocks = arguments.pop("blocks", None)
+        self._profile_paths = numbered(arguments.pop("profile", None))
+        self._log_every: int | None = arguments.pop("log_every", None)
         self._settings = settings = Settings.parse(**arguments)
         self._arguments: dict[str, Any] = arguments | {"offload_dir": settings.offload_dir}
         is_planned = settings.policy == "auto"
         self._terms = f"budget {settings.budget}" if is_planned else f"policy {settings.policy}"
-        self._taken: list[_Taken] = []
+        self._taken: list[Progress] = []
         self._missed: dict[int, str] = {}
         self._optimizers: set[int] = set()
         self._has_run_backward = False
+        self._backward_at = time.perf_counter()
         self._is_first_rank = True
         #: What `discovery.modules_served_by` has answered, since it may walk the heap.
         self._served: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (
@@ -111,6 +69,7 @@ class Adoption:
         )
         self._refused: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._loose: Functions | None = None
+        self._events = TrainingEvents(self._after_backward, self._after_update)
 
     def begin(self) -> None:
         self._takeover = takeover.take_over()
@@ -121,7 +80,7 @@ class Adoption:
             after_import(library, functools.partial(self._intercept, class_name, method))
         if self._settings.weights == "stream" or self._settings.device is not None:
             before_large_moves(self._manage)
-        TrainingEvents(self._after_backward, self._after_update).begin()
+        self._events.begin()
         os.register_at_fork(after_in_child=self._forget_training)
 
     def _forget_training(self) -> None:
@@ -130,7 +89,8 @@ class Adoption:
         self._has_run_backward = False
 
     def end(self) -> None:
-        self._refresh()
+        for taken in self._taken:
+            taken.refresh()
         # A launcher or a loader's worker never trains, and a crash has its own explanation.
         has_crashed = hasattr(sys, "last_value")
         if self._has_run_backward and not (self._optimizers or self._taken or has_crashed):
@@ -182,7 +142,9 @@ class Adoption:
     def _loose_functions(self) -> Functions | None:
         if self._loose is None and self._blocks is None:
             self._loose = Functions(ManagedModel(self._settings, [], None))
-            self._note("checkpointed functions outside any model", self._loose_stats)
+            self._note(
+                "checkpointed functions outside any model", self._loose_stats, self._loose.managed
+            )
         return self._loose
 
     def _loose_stats(self) -> statistics.Stats | None:
@@ -206,17 +168,38 @@ class Adoption:
         handle = apply(model, blocks=self._blocks, **self._arguments)
         self._missed.pop(id(model), None)
         share = {0: "the checkpoints", 1: "1 block"}.get(count, f"{count} blocks")
-        self._note(name, handle.stats, f"{share} of ")
+        self._note(name, handle.stats, handle._managed(), model, f"{share} of ")
         self._taken[-1].earlier_passes = int(has_trained)
 
     def _note(
-        self, name: str, read_stats: Callable[[], statistics.Stats | None], share: str = ""
+        self,
+        name: str,
+        read_stats: Callable[[], statistics.Stats | None],
+        managed: ManagedModel,
+        model: nn.Module | None = None,
+        share: str = "",
     ) -> None:
-        self._taken.append(_Taken(name, weakref.WeakMethod(read_stats)))
+        held = None if model is None else weakref.ref(model)
+        self._taken.append(
+            Progress(
+                name,
+                weakref.WeakMethod(read_stats),
+                weakref.ref(managed),
+                held,
+                self._profile_paths,
+            )
+        )
         self._say(f"managing {share}{name}, with {self._terms}.")
 
     def _after_backward(self) -> None:
-        self._refresh()
+        # A GPU lags behind the host, so only the time from one pass to the next tells the pace.
+        before, self._backward_at = self._backward_at, time.perf_counter()
+        for taken in self._taken:
+            if taken.refresh() and self._speaks():
+                if message := taken.follow_plan(self._terms, self._backward_at - before):
+                    self._say(message)
+                if not (self._events.has_optimizer or self._optimizers):
+                    self._log(taken, taken.passes)
         if not self._has_run_backward:
             self._has_run_backward = True
             self._look_for_missed()
@@ -229,11 +212,12 @@ class Adoption:
             if len(self._optimizers) == 1:
                 self._say_if_idle()
         for taken in self._taken:
-            taken.count_optimizer_step()
+            if taken.count_optimizer_step():
+                self._log(taken, taken.optimizer_steps)
 
-    def _refresh(self) -> None:
-        for taken in self._taken:
-            taken.refresh()
+    def _log(self, taken: Progress, step: int) -> None:
+        if self._log_every and step % self._log_every == 0:
+            self._say(taken.log_line(step, self._log_every))
 
     def _look_for_missed(self) -> None:
         # A wrapper made by torch.compile goes first, as the model in it may have other holders.
@@ -249,16 +233,15 @@ class Adoption:
         if not (self._taken or self._missed or self._refused or self._takeover.models):
             self._say(f"the script {_NO_CALL}, so nothing is managed. {_REMEDY}")
 
-    def _say(self, message: str) -> None:
+    def _speaks(self) -> bool:
         # Remembered for the summary, by which time the process group is gone.
         if ranks.is_initialized():
             self._is_first_rank = torch.distributed.get_rank() == 0
-        if self._is_first_rank and os.environ.get("RANK", "0") == "0":
-            print(f"recoup: {message}", file=sys.stderr, flush=True)
+        return self._is_first_rank and os.environ.get("RANK", "0") == "0"
 
-
-def _count(count: int, one: str, many: str) -> str:
-    return f"{count} {one if count == 1 else many}"
+    def _say(self, message: str) -> None:
+        if self._speaks():
+            write(f"recoup: {message}")
 
 
 def _may_checkpoint_unseen(model: nn.Module, outermost: nn.Module) -> bool:

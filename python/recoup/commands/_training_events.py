@@ -23,6 +23,8 @@ class TrainingEvents:
         self._after_update = after_update
         self._stepped_in_backward: int | None = None
         self._has_searched = False
+        #: As of the first backward pass. A script may also update its weights by hand.
+        self.has_optimizer = False
 
     def begin(self) -> None:
         hook = private.eager(lambda optimizer, *_: self._note_step(id(optimizer)))
@@ -36,8 +38,10 @@ class TrainingEvents:
         if not self._has_searched:
             self._has_searched = True
             for value in gc.get_objects():
-                if issubclass(type(value), Optimizer) and "step" in vars(value):
-                    self._follow_own_step(value)
+                if issubclass(type(value), Optimizer):
+                    self.has_optimizer = True
+                    if "step" in vars(value):
+                        self._follow_own_step(value)
         optimizer_id, self._stepped_in_backward = self._stepped_in_backward, None
         self._after_backward()
         if optimizer_id is not None:

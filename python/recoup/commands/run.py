@@ -34,7 +34,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SCRIPT ...",
         help="a script or a command, and its arguments",
     )
+    parser.add_argument(
+        "--profile", type=_new_file, metavar="FILE", help="save one, for `recoup plan` and `report`"
+    )
+    parser.add_argument(
+        "--log-every",
+        "--log_every",
+        type=_step_count,
+        metavar="STEPS",
+        help="print a step's time, peak and plan this often",
+    )
     flags.add_arguments(parser, prefixes=("", "recoup-"))
+
+
+def _new_file(text: str) -> str:
+    """Absolute, since the script may change its folder."""
+    path = os.path.abspath(os.path.expanduser(text))
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path
+
+
+def _step_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
 
 
 def execute(args: argparse.Namespace) -> NoReturn:
@@ -48,6 +72,7 @@ def execute(args: argparse.Namespace) -> NoReturn:
     # Refuses bad settings before the script spends minutes loading its model.
     arguments = flags.arguments_from(args)
     settings = Settings.parse(**{name: arguments[name] for name in arguments if name != "blocks"})
+    arguments |= {"profile": args.profile, "log_every": args.log_every}
     environment = environment_for(arguments | {"offload_dir": settings.offload_dir})
     # Python ignores these, and a shell script would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -23,8 +23,8 @@ from ..settings import Budget
 from .profile import MOST_BYTES, About, Link, Memory, Policy, Profile
 
 
-def capture(managed: ManagedModel, model: nn.Module) -> Profile:
-    """Of the fullest device, if the model is on several."""
+def capture(managed: ManagedModel, model: nn.Module | None) -> Profile:
+    """Of the fullest device, if the model is on several. Without a model, of loose functions."""
     finished = [(stats, m) for m in managed.clients.values() if (stats := m.native.stats())]
     if not finished:
         raise RecoupError(
@@ -49,7 +49,7 @@ def capture(managed: ManagedModel, model: nn.Module) -> Profile:
     settings = managed.settings
     profile = Profile(
         about=About(
-            model=type(model).__name__,
+            model="functions" if model is None else type(model).__name__,
             device=client.device.name(),
             recoup=recoup.__version__,
             torch=str(torch.__version__),
@@ -100,10 +100,11 @@ def _name_values(graph: dict[str, Any], archive: Archive, structure: int) -> Non
         values[column] = [printable(getattr(origin, column)) for origin in origins]
 
 
-def _memory_of(client: Client, model: nn.Module) -> Memory:
+def _memory_of(client: Client, model: nn.Module | None) -> Memory:
     room = client.room or client.device.room()
     held_bytes, free_bytes = room.held_bytes, room.free_bytes
-    if client.room is None and not client.needs.accumulating:  # The step has since made gradients.
+    if model is not None and client.room is None and not client.needs.accumulating:
+        # The step has since made gradients.
         gradients = [p.grad for p in model.parameters() if p.is_leaf and p.grad is not None]
         leaves = [leaf for gradient in gradients for leaf in subclasses.plain_leaves(gradient)]
         made_bytes = sum(t.numel() * t.itemsize for t in leaves if t.device == client.device.device)

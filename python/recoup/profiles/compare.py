@@ -105,6 +105,12 @@ def budget_warnings(profile: Profile) -> list[str]:
     ]
 
 
+def describe_gain(seconds: float, other_seconds: float) -> str:
+    """Such as "12% less time than", for the other's name to follow."""
+    gain = round(100 * (1 - seconds / other_seconds)) if other_seconds > 0 else 0
+    return f"{abs(gain)}% {'less' if gain > 0 else 'more'} time than" if gain else "the time of"
+
+
 def format_floor(floor: Budget) -> str:
     return str(Budget(floor.kind, round_up_as_shown(floor.bytes)))
 

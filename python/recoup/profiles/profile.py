@@ -15,6 +15,8 @@ Table = dict[str, list[Any]]
 
 #: The most that the engine counts; a larger capacity or budget is as good as unlimited.
 MOST_BYTES = 2**48
+#: An NVMe drive on PCIe 3.0, in bytes per second.
+USUAL_DISK_RATE = 3e9
 #: What may become of the blocks' frozen weights, in the order of `recoup_streaming_kind`.
 WEIGHTS = ("keep", "auto", "stream")
 _COMPILED = 2  # RECOUP_COMPILED

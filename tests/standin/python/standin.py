@@ -26,7 +26,7 @@ def _report(kind):
 
 
 def counters():
-    """Launches, copies, each kind of wait of the host (`syncs_...`), and modelled seconds."""
+    """Launches, copies, FLOPs, each kind of wait of the host (`syncs_...`), modelled seconds."""
     return _report(0)
 
 

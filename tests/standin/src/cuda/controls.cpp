@@ -35,6 +35,7 @@ void standin::spend(CUstream_st *stream, double flops, bool is_half, double byte
                                bytes / m.card.memory_rate, LEAST_KERNEL_SECONDS});
     m.counters["kernel_seconds"] += seconds;
     m.counters["operators"]++;
+    m.counters["flops"] += flops;
     m.enqueue(resolve(stream), seconds);
 }
 

@@ -1,6 +1,7 @@
 #include "plan/offers.h"
 
 #include "base/error.h"
+#include "graph/graph.h"
 #include "plan/price.h"
 
 /* Added to a re-run that only the limit can justify, so that as few as possible are chosen. */
@@ -14,13 +15,17 @@ typedef struct lister {
     size_t *first;
 } lister;
 
+static int64_t backward_need_bytes(const rc_call *call, const rc_option *option) {
+    const recoup_call *at = &call->measured;
+    return RC_MAX(at->backward_level_bytes + rc_scaled(call, option->backward_peak_bytes),
+                  at->after_backward_bytes + rc_scaled(call, option->leftover_bytes));
+}
+
 int64_t rc_need_bytes(const rc_call *call, const rc_option *option) {
     const recoup_call *at = &call->measured;
     int64_t forward = at->forward_level_bytes + rc_scaled(call, option->forward_peak_bytes);
     int64_t between = at->after_forward_bytes + rc_scaled(call, option->exit_bytes);
-    int64_t backward = at->backward_level_bytes + rc_scaled(call, option->backward_peak_bytes);
-    int64_t after = at->after_backward_bytes + rc_scaled(call, option->leftover_bytes);
-    return RC_MAX(RC_MAX(forward, between), RC_MAX(backward, after));
+    return RC_MAX(RC_MAX(forward, between), backward_need_bytes(call, option));
 }
 
 /* Whether a re-run competes on its time alone. */
@@ -129,10 +134,53 @@ static recoup_status list_offers(lister *l, size_t index) {
     return RECOUP_OK;
 }
 
+static bool is_retained(const rc_call *call) {
+    return (call->program->graph.flags & RECOUP_RETAINED) != 0;
+}
+
+/* Of the call's options that leave the least behind, the one with the lowest backward. */
+static const rc_option *leanest(const lister *l, size_t index) {
+    const rc_option *best = &l->problem->menus[index]->at[0];
+    for (size_t i = l->first[index]; i < l->first[index + 1]; i++) {
+        const rc_option *option = l->offers->at[i].option;
+        if (i == l->first[index] || option->leftover_bytes < best->leftover_bytes ||
+            (option->leftover_bytes == best->leftover_bytes &&
+             option->backward_peak_bytes < best->backward_peak_bytes))
+            best = option;
+    }
+    return best;
+}
+
+/* In a retained graph, what a call keeps is still there in the backward of earlier calls. The
+ * chooser knows only what earlier calls keep, so an offer takes all other calls to be leanest. */
+static void add_leftovers(const lister *l) {
+    const rc_call *calls = l->problem->profile->calls.at;
+    int64_t later_bytes = 0; /* that later calls leave behind */
+    for (size_t index = 0; index < l->calls; index++)
+        if (is_retained(&calls[index]))
+            later_bytes += rc_scaled(&calls[index], leanest(l, index)->leftover_bytes);
+    int64_t earlier_bytes = 0; /* that an earlier call's backward needs beyond what it keeps */
+    for (size_t index = 0; index < l->calls; index++) {
+        const rc_call *call = &calls[index];
+        if (!is_retained(call)) continue;
+        const rc_option *lean = leanest(l, index);
+        later_bytes -= rc_scaled(call, lean->leftover_bytes);
+        for (size_t i = l->first[index]; i < l->first[index + 1]; i++) {
+            rc_offer *offer = &l->offers->at[i];
+            int64_t bytes = RC_MAX(backward_need_bytes(call, offer->option),
+                                   earlier_bytes + rc_scaled(call, offer->option->leftover_bytes));
+            offer->need_bytes = RC_MAX(offer->need_bytes, later_bytes + bytes);
+        }
+        earlier_bytes = RC_MAX(earlier_bytes, backward_need_bytes(call, lean) -
+                                                  rc_scaled(call, lean->bytes.kept_bytes));
+    }
+}
+
 recoup_status rc_offers_list(const rc_problem *problem, const rc_terms *terms, rc_offers *offers,
                              size_t *first) {
     lister l = {problem, terms, problem->profile->calls.count, offers, first};
     first[0] = offers->count;
     for (size_t index = 0; index < l.calls; index++) RC_TRY(list_offers(&l, index));
+    add_leftovers(&l);
     return RECOUP_OK;
 }

@@ -57,6 +57,37 @@ def test_what_the_second_pass_writes_to_buffers_is_put_back(place, device):
     assert [block.count for block in handle._model.blocks] == [4] * DEPTH
 
 
+def with_statistics(block, x):
+    return x + block.mlp(block.statistics(x.flatten(0, 1)).view_as(x))
+
+
+def nested(blocks, x):
+    def each(x):
+        for block in blocks:
+            x = reentrant(block, x)
+        return x
+
+    return reentrant(each, x)
+
+
+def test_buffers_are_put_back_after_nested_checkpoints_have_run_a_third_time(device):
+    extras = {"statistics": lambda: nn.BatchNorm1d(DIM)}
+    plain, _ = record_of(lambda: Net(with_statistics, **extras), device)
+    found, _ = record_of(lambda: Net(with_statistics, nested, **extras), device, {})
+    assert differences(found, plain) == []
+
+
+def test_buffers_stay_as_torch_leaves_them_if_the_trial_fails_late_in_backward(device):
+    def build():
+        def route(blocks, x):
+            return nested(blocks, nested(blocks, x))
+
+        return Net(with_statistics, route, statistics=lambda: nn.BatchNorm1d(DIM))
+
+    with stays_with_torch("trained weights elsewhere"):
+        assert_exact(build, device, {})
+
+
 def swapping(is_backward):
     """Two slots hold the weights of three blocks, and each block fetches its neighbour's."""
     homes, slots = [], []

@@ -29,9 +29,8 @@ from .block import (
 from .callee import Callee
 from .diversion import Diversion
 from .functions import Functions
-from .model import ManagedModel
 from .request import Contexts, Function, Request
-from .trial import Trial
+from .trial import Trial, watch_if_nested
 
 Adopt = Callable[[Callee], Functions | None]
 
@@ -96,12 +95,20 @@ def take(request: Request, choose_plan: Adopt = _choose_plan) -> Any:
 def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
     function, arguments = request.function, request.arguments
     if scope.is_left:
-        return _leave(request, unrecorded(function), compiler)
+        function = unrecorded(function)
+        return _leave(
+            request, watch_if_nested(function) if request.is_reentrant else function, compiler
+        )
     if not is_recordable() or (request.is_reentrant and not reentrant.has_gradients(arguments)):
         return _leave(request, function, compiler)
     if _joins_block():
         owner = None if current.call is None or current.rerunning else current.call.owner
-        if isinstance(owner, Block) and (trial := _trial_of(request, owner.managed())):
+        if (
+            request.is_reentrant
+            and isinstance(owner, Block)
+            and (managed := owner.managed()) is not None
+            and (trial := managed.trials.of(Callee(function, arguments[0])))
+        ):
             return _run_on_trial(trial, request, compiler, owner.module())
         return _join_block(request, compiler)
     callee = Callee(function, arguments[0])
@@ -114,7 +121,7 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
         with keeping_saves(callee.name):
             return _leave(request, unrecorded(function), compiler)
     compiler = compiler or current.block_compiler
-    if trial := _trial_of(request, functions.managed):
+    if request.is_reentrant and (trial := functions.managed.trials.of(callee)):
         block = functions.whole_block_for(callee)
         run = functools.partial(_run_on_trial, trial, request, compiler, block.module())
         return block.call(lambda *args, **kwargs: run(), arguments, compiled=False)
@@ -122,13 +129,6 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
     return _call(
         request, functools.partial(functions.run, request, callee, body, compiled=bool(compiler))
     )
-
-
-def _trial_of(request: Request, managed: ManagedModel | None) -> Trial | None:
-    """None if the call can be taken over."""
-    if not request.is_reentrant or managed is None:
-        return None
-    return managed.trials.of(Callee(request.function, request.arguments[0]))
 
 
 def _run_on_trial(

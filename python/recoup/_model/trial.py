@@ -10,7 +10,9 @@ Meanwhile the library's checkpoint runs inside a block, whose plan can offload i
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ from .._ranks import sharding
 from .._tape.audits import Audits
 from .._tape.call import current
 from .._tape.executed import Executed
-from .._tape.module_state import OwnState
+from .._tape.module_state import OwnState, TensorState
 from .._tape.repeat import results_in
 from .callee import Callee
 from .request import Function
@@ -34,6 +36,19 @@ _HARMLESS_READERS = frozenset(
 )
 #: Each block would hold what is kept on `ctx`. This share of its inputs is no matter.
 _HIDDEN_SHARE = 1 / 64
+
+
+class _Watching(threading.local):
+    #: In a second pass: wraps the function of a reentrant checkpoint that is nested in it.
+    wrap_nested: Callable[[Function], Function] | None = None
+
+
+_watching = _Watching()
+
+
+def watch_if_nested(function: Function) -> Function:
+    """A nested checkpoint hides its graph from the outer trial, until its own second pass."""
+    return function if _watching.wrap_nested is None else _watching.wrap_nested(function)
 
 
 class Trials:
@@ -58,14 +73,14 @@ class Trials:
         was_open, self._was_open = self._was_open, False
         return was_open and not all(trial.has_failed for trial in self._trials.values())
 
-    def note_weights(self, trial: Trial, nodes: list[Any]) -> None:
+    def note_weights(self, trial: Trial, nodes: list[Any], backward_pass: int) -> None:
         """`nodes` accumulate the gradients of the weights that one second pass has used.
 
         Each such checkpoint adds to a gradient by itself, and a graph that was taken over only
         once. That rounds differently, and DDP's `static_graph` counts on the number.
         """
-        if self._backward_pass != private.backward_pass():
-            self._backward_pass, self._users = private.backward_pass(), {}
+        if self._backward_pass != backward_pass:
+            self._backward_pass, self._users = backward_pass, {}
         for node in nodes:
             earlier = self._users.get(id(node.variable))
             self._users[id(node.variable)] = trial
@@ -82,6 +97,9 @@ class Trial:
         self._trials = trials
         self._has_matched = False
         self.has_failed = False
+        #: The buffers that second passes have written to in this backward, as they were before.
+        self._buffers = TensorState()
+        self._backward_pass = -1
 
     @property
     def is_passed(self) -> bool:
@@ -100,21 +118,66 @@ class Trial:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self.has_failed:
                 return function(*args, **kwargs)
-            state = OwnState(module) if passes and module is not None else None
-            result, seen = _Pass(module, is_first=not passes).run(function, (args, kwargs))
+            if passes:
+                self._begin_backward()
+                # A retained graph has further passes, which use the same weights.
+                counted_in = private.backward_pass() if len(passes) == 1 else None
+                result, seen = self._second_pass(function, (args, kwargs), module, counted_in)
+            else:
+                result, seen = _Pass(module, is_first=True).run(function, (args, kwargs))
             passes.append((seen.results, seen.is_complete))
             if seen.objection or seen.results != passes[0][0]:
                 self.fail(seen.objection or "its second pass returns other values than its first")
-            if len(passes) == 2:  # A retained graph has more, which use the same weights.
-                self._trials.note_weights(self, seen.accumulators)
-            if len(passes) > 1 and not self.has_failed:
-                if state is not None:  # As in plain training, which later steps will equal.
-                    state.put_back()
-                if all(is_complete for _, is_complete in passes):
-                    private.after_backward(lambda: setattr(self, "_has_matched", True))
+            if len(passes) > 1 and all(is_complete for _, is_complete in passes):
+                private.after_backward(lambda: setattr(self, "_has_matched", True))
             return result
 
         return watched
+
+    def _watched_nested(
+        self, module: nn.Module | None, counted_in: int | None, function: Function
+    ) -> Function:
+        @private.eager
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self.has_failed or not torch.is_grad_enabled():
+                return function(*args, **kwargs)
+            return self._second_pass(function, (args, kwargs), module, counted_in)[0]
+
+        return watched
+
+    def _second_pass(
+        self,
+        function: Function,
+        arguments: Arguments,
+        module: nn.Module | None,
+        counted_in: int | None,
+    ) -> tuple[Any, _Seen]:
+        """`counted_in` is the backward in which no other checkpoint may use its weights."""
+        state, outer = None if module is None else OwnState(module), _watching.wrap_nested
+        _watching.wrap_nested = functools.partial(self._watched_nested, module, counted_in)
+        try:
+            result, seen = _Pass(module, is_first=False).run(function, arguments)
+        finally:
+            _watching.wrap_nested = outer
+        if seen.objection:
+            self.fail(seen.objection)
+        if counted_in is not None:
+            self._trials.note_weights(self, seen.accumulators, counted_in)
+        if state is not None and not self.has_failed:
+            state.attributes.put_back()
+            self._buffers.add_changed(state.buffers)
+        return result, seen
+
+    def _begin_backward(self) -> None:
+        if self._backward_pass != private.backward_pass():
+            self._backward_pass, self._buffers = private.backward_pass(), TensorState()
+            private.after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        """The verdict decides whether the run equals plain training or the library's checkpoint."""
+        buffers, self._buffers = self._buffers, TensorState()
+        if not self.has_failed:
+            buffers.put_back()
 
     def fail(self, objection: str) -> None:
         if not self.has_failed:

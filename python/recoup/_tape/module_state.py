@@ -94,6 +94,13 @@ class TensorState:
                 memory = storages.storage_bytes(tensor)
                 self._storages[tensor.untyped_storage()] = (memory, memory.clone())
 
+    def add_changed(self, other: TensorState) -> None:
+        """Adds the tensors of `other` that have been written to since. This waits for a GPU."""
+        with private.no_dispatch():
+            for memory, before in other._pairs():
+                if not torch.equal(memory, before):
+                    self._storages.setdefault(memory.untyped_storage(), (memory, before))
+
     def add_generator(self, generator: torch.Generator) -> None:
         self._generators.append((generator, generator.get_state()))
 
@@ -128,9 +135,9 @@ class OwnState:
     """A module's attributes and small buffers, as they are now."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._attributes, self._buffers = ModuleState(module, None), TensorState()
+        self.attributes, self.buffers = ModuleState(module, None), TensorState()
         for buffer in self.buffers_of(module):
-            self._buffers.add(buffer)
+            self.buffers.add(buffer)
 
     @staticmethod
     def buffers_of(module: nn.Module) -> list[Tensor]:
@@ -138,13 +145,9 @@ class OwnState:
         plain = (b for b in buffers if b.layout == torch.strided and not b.is_nested)
         return [b for b in plain if b.untyped_storage().nbytes() <= MOST_STATE_BYTES]
 
-    def put_back(self) -> None:
-        self._attributes.put_back()
-        self._buffers.put_back()
-
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:
-        with self._attributes.imposed(), self._buffers.imposed():
+        with self.attributes.imposed(), self.buffers.imposed():
             yield
 
 

@@ -374,6 +374,10 @@ RECOUP_API bool recoup_ticket_is_read_later(recoup_tape *tape, recoup_id ticket,
 
 RECOUP_API void recoup_ticket_drop(recoup_tape *tape, recoup_id ticket);
 
+/* For a pass that retains the graph, and has finished with the tickets from `first` on. What was
+ * brought back for them is freed, as if they had been dropped, but they stay valid. */
+RECOUP_API void recoup_tape_put_back(recoup_tape *tape, recoup_id first);
+
 /* For the statistics: in backward, the host has re-run the block by itself, to make `bytes`. */
 RECOUP_API void recoup_tape_note_rerun(recoup_tape *tape, int64_t bytes);
 

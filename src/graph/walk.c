@@ -109,10 +109,8 @@ void rc_walk_start(rc_walk *walk, const uint8_t *fates, bool rerun, const bool *
                                     .stored = fates[id] == RECOUP_OFFLOAD,
                                     .again = fates[id] == RECOUP_RECOMPUTE_EACH};
     if (rerun) link_rerun(walk);
-    for (recoup_id save = 0; save < graph->save_count; save++) {
-        recoup_id value = graph->saves[save].value;
-        if (!(dropped && dropped[save]) && walk->slots[value].claims++ == 0) propagate(walk, value);
-    }
+    for (recoup_id save = 0; save < graph->save_count; save++)
+        if (!(dropped && dropped[save])) rc_walk_add_ticket(walk, graph->saves[save].value);
     for (recoup_id id = 0; id < graph->value_count; id++) free_if_unneeded(walk, id);
 }
 
@@ -192,6 +190,10 @@ recoup_status rc_walk_restore(rc_walk *walk, recoup_id value) {
 void rc_walk_unpin(rc_walk *walk, recoup_id value) {
     walk->slots[value].pins--;
     free_if_unneeded(walk, value);
+}
+
+void rc_walk_add_ticket(rc_walk *walk, recoup_id value) {
+    if (walk->slots[value].claims++ == 0) propagate(walk, value);
 }
 
 void rc_walk_drop_ticket(rc_walk *walk, recoup_id value) {

@@ -62,6 +62,7 @@ void rc_walk_start(rc_walk *walk, const uint8_t *fates, bool rerun, const bool *
 /* Makes a claimed value resident, and pins it. */
 recoup_status rc_walk_restore(rc_walk *walk, recoup_id value);
 void rc_walk_unpin(rc_walk *walk, recoup_id value);
+void rc_walk_add_ticket(rc_walk *walk, recoup_id value);
 void rc_walk_drop_ticket(rc_walk *walk, recoup_id value);
 
 /* Frees all that can be had again. Only sound if `retain` has been set since the start. */

@@ -64,14 +64,19 @@ static void drop(recoup_tape *call, recoup_id ticket) {
     rc_step_retire_if_done(call);
 }
 
-static void drop_in_its_backward(recoup_tape *call, recoup_id ticket) {
+static void put_back(recoup_tape *call, recoup_id ticket) { rc_tape_put_back(&call->tape, ticket); }
+
+typedef void ticket_action(recoup_tape *call, recoup_id ticket);
+
+/* Plans take a ticket that is put back for a dropped one, in a graph that is RECOUP_RETAINED. */
+static void end_in_its_backward(recoup_tape *call, recoup_id ticket, ticket_action *end) {
     recoup_ledger *ledger = call->ledger;
     rc_measure_end_event(call);
     rc_measure_pause(ledger);
     int64_t level_bytes = ledger->step.meter.level_bytes;
     rc_moment now = rc_backward_moment(call->number, call->events_seen);
     bool is_filed = rc_measure_add_event(call, ticket, RECOUP_EVENT_DROP);
-    drop(call, ticket);
+    end(call, ticket);
     if (call->tape.phase == RC_RETIRED) rc_guard_after_backward(call);
     rc_schedule_advance(ledger, now);
     if (is_filed) rc_measure_begin_event(call, level_bytes);
@@ -85,7 +90,7 @@ void recoup_ticket_drop(recoup_tape *call, recoup_id ticket) {
         return;
     }
     if (ledger->step.current == call) {
-        drop_in_its_backward(call, ticket);
+        end_in_its_backward(call, ticket, drop);
     } else {
         rc_stretch stretch = rc_measure_pause(ledger);
         if (!call->has_backward) rc_measure_add_event(call, ticket, RECOUP_EVENT_EARLY_DROP);
@@ -93,6 +98,17 @@ void recoup_ticket_drop(recoup_tape *call, recoup_id ticket) {
         rc_measure_resume(stretch);
     }
     rc_check(ledger);
+}
+
+void recoup_tape_put_back(recoup_tape *call, recoup_id first) {
+    for (recoup_id ticket = RC_MAX(first, 0); ticket < call->tape.graph.save_count; ticket++) {
+        if (!rc_tape_can_put_back(&call->tape, ticket)) continue;
+        if (call->ledger->step.current == call)
+            end_in_its_backward(call, ticket, put_back);
+        else
+            put_back(call, ticket);
+    }
+    rc_check(call->ledger);
 }
 
 void recoup_tape_note_rerun(recoup_tape *call, int64_t bytes) {

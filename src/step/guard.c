@@ -5,6 +5,7 @@
 #include "step/guard.h"
 
 #include "plan/budget.h"
+#include "step/lingering.h"
 #include "step/measure.h"
 #include "step/need.h"
 #include "step/room.h"
@@ -202,15 +203,16 @@ static int64_t room_for_operation(rc_step_state *step) {
     return gap->rise_bytes > known_bytes ? RC_NEW_RISE_CAUTION * gap->rise_bytes : known_bytes;
 }
 
-/* No loss is left to surprise us, and the plan is far from the limit. */
+/* No loss and no further pass is left to surprise us, and the plan is far from the limit. */
 static bool is_out_of_danger(const rc_step_state *step) {
     return step->phase == RC_IN_BACKWARD && !step->is_guarded && step->passes == 1 &&
+           !(step->current->tape.graph.flags & RECOUP_RETAINED) &&
            step->forecast.plan->shown.peak_bytes < step->limit_bytes / 2;
 }
 
 bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
     rc_step_state *step = &ledger->step;
-    if (!step->calls.count) return step->phase == RC_IN_FORWARD; /* blocks are yet to come */
+    if (!step->calls.count) return step->phase == RC_IN_FORWARD || ledger->lingering;
     if (is_out_of_danger(step)) return false;
     if (step->phase == RC_IN_FORWARD &&
         step->calls.at[step->calls.count - 1]->tape.phase == RC_RETIRED &&
@@ -233,7 +235,7 @@ bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
 
 bool recoup_step_shed(recoup_ledger *ledger) {
     rc_step_state *step = &ledger->step;
-    if (!step->calls.count) return false;
+    if (!step->calls.count) return rc_lingering_shed(ledger);
     rc_stretch stretch = rc_measure_pause(ledger);
     rc_meter_read(&step->meter);
     int64_t used_bytes = rc_used_bytes(step);
@@ -241,7 +243,7 @@ bool recoup_step_shed(recoup_ledger *ledger) {
     if (is_budgeted(step)) step->limit_bytes = RC_MAX(RC_MIN(step->limit_bytes, used_bytes), 1);
     step->transfer_room_bytes = 0;
     shed_all_to(ledger, used_bytes - 1 - (RC_MAX(step->meter.held_bytes, 0) / RC_SHARES_TO_SHED));
-    bool has_freed = rc_used_bytes(step) < used_bytes;
+    bool has_freed = rc_used_bytes(step) < used_bytes || rc_lingering_shed(ledger);
     rc_measure_resume(stretch);
     rc_check(ledger);
     return has_freed;

@@ -103,6 +103,8 @@ void rc_measure_end_op(recoup_tape *call) {
 
 bool rc_measure_add_event(recoup_tape *call, recoup_id ticket, recoup_event_kind kind) {
     rc_tape *tape = &call->tape;
+    if (tape->tickets.at[ticket].has_last_event) return false;
+    tape->tickets.at[ticket].has_last_event = kind != RECOUP_EVENT_USE;
     call->events_seen++;
     if (!tape->is_measured) return false;
     if (!RC_GRAPH_ROOM(tape, events, event_room, tape->graph.event_count + 1)) {

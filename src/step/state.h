@@ -78,6 +78,7 @@ struct recoup_tape {
     rc_marks marks;
     rc_guide lean; /* for later calls like it, while the step has no plan */
     bool was_rerun_by_host;
+    recoup_tape *older, *newer; /* among the ledger's `lingering` */
 };
 
 static inline bool rc_is_in_step(const recoup_tape *call) { return call->tape.meter != NULL; }
@@ -159,6 +160,7 @@ struct recoup_ledger {
     uint64_t clients_made;
     rc_step_state step;
     recoup_tape *revisited; /* served last, of the calls that are no part of the step; or NULL */
+    recoup_tape *lingering; /* the newest call that has outlived its step: see lingering.h */
     recoup_stats stats;
     int64_t alarm_bytes; /* as the host was last told */
 

@@ -5,6 +5,7 @@
 #include "step/forecast.h"
 #include "step/guard.h"
 #include "step/learn.h"
+#include "step/lingering.h"
 #include "step/measure.h"
 #include "tape/cell.h"
 #include "tape/replay.h"
@@ -40,6 +41,7 @@ void rc_step_abandon(recoup_ledger *ledger) {
     for (size_t i = 0; i < step->calls.count; i++) {
         recoup_tape *call = step->calls.at[i];
         rc_tape_leave_step(&call->tape);
+        if (call->tape.phase != RC_RETIRED) rc_lingering_add(call);
         call->is_timed = false;
         rc_call_release(call);
     }
@@ -168,6 +170,7 @@ void rc_step_retire_if_done(recoup_tape *call) {
     rc_tape *tape = &call->tape;
     if (tape->phase == RC_RECORDING || tape->live_tickets) return;
     rc_tape_retire(tape);
+    rc_lingering_remove(call);
     if (ledger->revisited == call) ledger->revisited = NULL;
     if (tape->meter) tape->meter->record_bytes -= call->record_bytes;
     /* Once forward is over, a step reads no more of it than what was measured. */

@@ -322,7 +322,7 @@ recoup_status rc_record_save(rc_tape *tape, recoup_id value, void *tensor, bool 
     tape->signature = rc_mix(tape->signature, ~(uint64_t)value);
     *ticket = graph->save_count++;
     graph->saves[*ticket] = (recoup_save){value, graph->op_count};
-    tape->tickets.at[tape->tickets.count++] = (rc_ticket){RC_TICKET_UNUSED, is_hosts};
+    tape->tickets.at[tape->tickets.count++] = (rc_ticket){.is_hosts = is_hosts};
     tape->cells.at[value].tickets++;
     tape->cells.at[value].host_tickets += is_hosts;
     tape->cells.at[value].is_saved = true;

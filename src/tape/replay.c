@@ -138,9 +138,14 @@ recoup_status rc_tape_restore_early(rc_tape *tape, recoup_id value) {
 }
 
 void rc_tape_evict(rc_tape *tape) {
-    if (!tape->walk.graph || !tape->walk.retain) return;
-    for (size_t i = 0; i < tape->tickets.count; i++)
-        if (tape->tickets.at[i].state == RC_TICKET_USED)
-            tape->tickets.at[i].state = RC_TICKET_UNUSED;
+    if (tape->phase != RC_RETAINED) return;
+    for (recoup_id id = 0; id < tape->graph.save_count; id++) {
+        rc_ticket *ticket = &tape->tickets.at[id];
+        if (ticket->state == RC_TICKET_PUT_BACK)
+            rc_walk_add_ticket(&tape->walk, tape->graph.saves[id].value);
+        if (ticket->state != RC_TICKET_DROPPED) ticket->state = RC_TICKET_UNUSED;
+    }
     rc_walk_evict(&tape->walk);
+    tape->walk.retain = false;
+    tape->phase = RC_WAITING;
 }

@@ -12,7 +12,7 @@ recoup_status rc_tape_rewalk(rc_tape *tape);
  * itself. What comes back stays until the call ends. */
 recoup_status rc_tape_restore_early(rc_tape *tape, recoup_id value);
 
-/* Frees what a backward pass has brought back but left behind. */
+/* Ends a pass that retains the graph: frees what it has brought back, and waits for the next. */
 void rc_tape_evict(rc_tape *tape);
 
 #endif

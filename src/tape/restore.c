@@ -14,9 +14,13 @@ static recoup_status restore_in_backward(rc_tape *tape, recoup_id ticket, bool r
     /* Once a pass has freed what its replays came from, their results have to stay. */
     if (tape->phase != RC_CONSUMED) tape->phase = retain ? RC_RETAINED : RC_CONSUMED;
     tape->walk.retain = tape->phase == RC_RETAINED;
-    if (tape->tickets.at[ticket].state == RC_TICKET_USED) return RECOUP_OK;
-    RC_TRY(rc_walk_restore(&tape->walk, tape->graph.saves[ticket].value));
-    tape->tickets.at[ticket].state = RC_TICKET_USED;
+    recoup_id value = tape->graph.saves[ticket].value;
+    rc_ticket_state *state = &tape->tickets.at[ticket].state;
+    if (*state == RC_TICKET_USED) return RECOUP_OK;
+    if (*state == RC_TICKET_PUT_BACK) rc_walk_add_ticket(&tape->walk, value);
+    *state = RC_TICKET_UNUSED;
+    RC_TRY(rc_walk_restore(&tape->walk, value));
+    *state = RC_TICKET_USED;
     return RECOUP_OK;
 }
 
@@ -31,8 +35,9 @@ recoup_status rc_tape_restore(rc_tape *tape, recoup_id ticket, bool retain, void
 }
 
 static bool is_other(const rc_tape *tape, recoup_id ticket, recoup_id first, recoup_id last) {
-    return (ticket < first || ticket > last) && rc_tape_has_ticket(tape, ticket) &&
-           !tape->tickets.at[ticket].is_hosts;
+    const rc_ticket *other = &tape->tickets.at[ticket];
+    return (ticket < first || ticket > last) && other->state < RC_TICKET_PUT_BACK &&
+           !other->is_hosts;
 }
 
 bool rc_tape_is_read_later(rc_tape *tape, recoup_id ticket, recoup_id first, recoup_id last) {
@@ -45,7 +50,7 @@ bool rc_tape_is_read_later(rc_tape *tape, recoup_id ticket, recoup_id first, rec
     if (tape->walk.retain && slot->kept && tape->bytes.recomputed_bytes &&
         (cell->is_read || tape->rerun))
         return true;
-    if (slot->claims <= 1 + cell->host_tickets) return false;
+    if (!tape->walk.retain && slot->claims <= 1 + cell->host_tickets) return false;
     bool *others = NULL;
     if (!RC_NEW(others, graph->save_count)) return true;
     bool is_read = false;
@@ -58,14 +63,24 @@ bool rc_tape_is_read_later(rc_tape *tape, recoup_id ticket, recoup_id first, rec
     return is_read;
 }
 
-void rc_tape_drop(rc_tape *tape, recoup_id ticket) {
+static void end_claim(rc_tape *tape, recoup_id ticket, rc_ticket_state next) {
     recoup_id value = tape->graph.saves[ticket].value;
-    rc_ticket *dropped = &tape->tickets.at[ticket];
-    if (tape->walk.graph) {
-        if (dropped->state == RC_TICKET_USED) rc_walk_unpin(&tape->walk, value);
+    rc_ticket_state *state = &tape->tickets.at[ticket].state;
+    if (tape->walk.graph && *state != RC_TICKET_PUT_BACK) {
+        if (*state == RC_TICKET_USED) rc_walk_unpin(&tape->walk, value);
         rc_walk_drop_ticket(&tape->walk, value);
     }
-    dropped->state = RC_TICKET_DROPPED;
+    *state = next;
+}
+
+void rc_tape_put_back(rc_tape *tape, recoup_id ticket) {
+    end_claim(tape, ticket, RC_TICKET_PUT_BACK);
+}
+
+void rc_tape_drop(rc_tape *tape, recoup_id ticket) {
+    recoup_id value = tape->graph.saves[ticket].value;
+    const rc_ticket *dropped = &tape->tickets.at[ticket];
+    end_claim(tape, ticket, RC_TICKET_DROPPED);
     tape->cells.at[value].tickets--;
     tape->cells.at[value].host_tickets -= dropped->is_hosts;
     tape->live_tickets--;

@@ -48,7 +48,7 @@ static void check_cell(const rc_tape *tape, recoup_id id) {
     assert(tape->phase != RC_RETIRED || (!rc_cell_is_held(cell) && !cell->anchor));
     if (!tape->walk.graph) return;
     const rc_slot *slot = &tape->walk.slots[id];
-    assert(slot->claims >= cell->tickets);
+    assert(slot->claims >= (tape->phase == RC_RETAINED ? 0 : cell->tickets));
     assert(!slot->resident || cell->place.buffer);
     assert(!slot->stored || rc_cell_is_held(cell));
 }

@@ -12,7 +12,7 @@
 typedef enum rc_tape_phase {
     RC_RECORDING,
     RC_WATCHING, /* the call is over, and its caller may still write to something: see watch.c */
-    RC_WAITING,  /* for backward */
+    RC_WAITING,  /* for backward, or for another pass of it */
     RC_RETAINED, /* backward has begun, and will come again */
     RC_CONSUMED, /* a backward has begun that frees values as it goes */
     RC_RETIRED,  /* no ticket is left */
@@ -63,12 +63,14 @@ typedef struct rc_cell {
 typedef enum rc_ticket_state {
     RC_TICKET_UNUSED,
     RC_TICKET_USED,
+    RC_TICKET_PUT_BACK, /* this pass has finished with it, and a later pass may use it again */
     RC_TICKET_DROPPED
 } rc_ticket_state;
 
 typedef struct rc_ticket {
     rc_ticket_state state;
     bool is_hosts;
+    bool has_last_event; /* a profile knows one pass, in which nothing follows a ticket's drop */
 } rc_ticket;
 
 /* What the calls of one block have shown about writes after the call, by rc_value_bit. */

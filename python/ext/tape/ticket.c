@@ -77,8 +77,6 @@ static int save(Call *call, Ticket *ticket, operand *found) {
     if (operand_resolve(call, found, false) < 0 || demand_match(call, found) < 0) return -1;
     ticket->storage = found->storage;
     ticket->version = tensor_version(found->tensor);
-    ticket->node = take_integer(PyObject_CallNoArgs(TORCH(node_number)));
-    if (ticket->node < 0) return -1;
     found->version_alias = &ticket->version_alias;
     if (call->may_rerun && note_for_rerun(call, found, ticket->leaf) < 0) return -1;
     recoup_id id = RECOUP_NONE;
@@ -95,7 +93,8 @@ static int save(Call *call, Ticket *ticket, operand *found) {
 
 static int fill(Call *call, Ticket *ticket, operand *found) {
     ticket->view = geometry_share(&found->view);
-    if (note_type(ticket, found->tensor) < 0) return -1;
+    ticket->node = take_integer(PyObject_CallNoArgs(TORCH(node_number)));
+    if (ticket->node < 0 || note_type(ticket, found->tensor) < 0) return -1;
     /* The block may differentiate something before it returns. */
     if (call->falls_back) return (ticket->tensor = call_alias(found->tensor)) ? 0 : -1;
     if (!found->weight) return save(call, ticket, found);
@@ -295,9 +294,8 @@ static int fall_back(Call *call) {
     return status;
 }
 
-static PyObject *serve(const Ticket *ticket) {
+static PyObject *find_tensor(const Ticket *ticket) {
     Call *call = ticket->call;
-    if (enter_backward(call) < 0) return NULL;
     PyObject *tensor = Py_XNewRef(ticket->tensor);
     if (ticket->weight)
         tensor =
@@ -310,10 +308,45 @@ static PyObject *serve(const Ticket *ticket) {
     return fall_back(call) < 0 ? NULL : Py_NewRef(ticket->tensor);
 }
 
+static int put_back_from(Call *call, recoup_id first) {
+    if (ledger_enter(call->ledger) < 0) return -1;
+    if (call->tape) recoup_tape_put_back(call->tape, first);
+    return ledger_leave(call->ledger, RECOUP_OK);
+}
+
+/* Whether no ticket of its call is left to be asked for after it. */
+static bool is_last_to_serve(const Ticket *ticket) {
+    if (ticket->previous && ticket->previous->node == ticket->node) return false;
+    const Ticket *earlier = ticket->next;
+    while (earlier && earlier->node == ticket->node) earlier = earlier->next;
+    return !earlier;
+}
+
+/* A pass that retains the graph drops no ticket. But autograd runs the latest node first, so it has
+ * finished with whatever later nodes saved. */
+static PyObject *serve_retained(Ticket *ticket) {
+    Call *call = ticket->call;
+    const Ticket *later = ticket->previous;
+    while (later && (later->node == ticket->node || later->id == RECOUP_NONE))
+        later = later->previous;
+    if (later && put_back_from(call, later->id) < 0) return NULL;
+    PyObject *tensor = find_tensor(ticket);
+    Py_CLEAR(ticket->tensor); /* the next pass falls back again */
+    if (tensor && is_last_to_serve(ticket) && put_back_from(call, 0) < 0) Py_CLEAR(tensor);
+    return tensor;
+}
+
+static PyObject *serve(Ticket *ticket) {
+    Call *call = ticket->call;
+    if (enter_backward(call) < 0) return NULL;
+    bool is_retained = call->retains && call->backward_pass >= 0 && ticket->leaf != RECOUP_NONE;
+    return is_retained ? serve_retained(ticket) : find_tensor(ticket);
+}
+
 static PyObject *unpack(PyObject *module, PyObject *packed) {
     (void)module;
     if (Py_TYPE(packed) != binding.Ticket) return METHOD0(packed, unpack);
-    const Ticket *ticket = (Ticket *)packed;
+    Ticket *ticket = (Ticket *)packed;
     bool keys = keys_switch(false);
     ticket->call->aside++;
     PyObject *tensor = serve(ticket);

@@ -75,7 +75,10 @@ static PyObject *end_step(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     uint64_t steps = recoup_ledger_stats(self->ledger).steps;
     recoup_status status = recoup_step_end(self->ledger);
     recoup_stats stats = recoup_ledger_stats(self->ledger);
-    if (leave_step_call(self, status) < 0) return NULL;
+    bool is_worth_watching = recoup_step_make_room(self->ledger, 0);
+    if (leave_step_call(self, status) < 0 ||
+        (!is_worth_watching && outside_stop_watching(self) < 0))
+        return NULL;
     return stats.steps == steps ? Py_NewRef(Py_None) : PyLong_FromLongLong(stats.peak_bytes);
 }
 

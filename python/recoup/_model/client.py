@@ -157,7 +157,6 @@ class Client:
 
     def _after_step(self) -> None:
         self.has_moved_on, self._is_in_step = True, False
-        self.device.ledger.stop_watching_outside()
         while (notice := self.native.notice()) is not None:
             kind, cause = notice
             if kind == _TIER_FAILED:

@@ -191,6 +191,9 @@ static recoup_status run_node(trainer *t, graph *g, int place, const node *one, 
     }
     for (int i = one->keeps_first; i < one->ticket_count && !retain; i++)
         call_drop(call, one->tickets[i]);
+    /* Nodes come in any order here, so this puts back tickets that are still to be used too. */
+    if (retain && call->tape && one->ticket_count && one->gradient_units % 2)
+        recoup_tape_put_back(call->tape, call->tickets[one->tickets[0]].id);
     return status;
 }
 

@@ -6,6 +6,7 @@ import torch
 import recoup
 from recoup._pytorch import cudnn
 from support.exactness import assert_exact
+from support.gpu import failed_allocations, leaving_free
 from support.hazards import DIM, Net, chain, loss_of
 
 calls = []
@@ -50,11 +51,31 @@ def with_kept_values(gpu, place, action):
 
 
 @pytest.mark.parametrize("place", ["inside", "outside"])
-def test_an_operator_that_has_written_is_not_run_again(place, gpu):
+def test_an_operator_that_has_written_is_not_run_again_when_shedding_cannot_help(place, gpu):
     counter = torch.zeros(1, device=gpu)
     with pytest.raises(torch.OutOfMemoryError):
         with_kept_values(gpu, place, lambda: count(counter))
     assert counter.item() == 1
+
+
+@torch.library.custom_op("retries::count_with_scratch", mutates_args=("counter",))
+def count_with_scratch(counter: torch.Tensor) -> None:
+    counter.add_(1)
+    scratch = torch.ones(2**16, device=counter.device)
+    counter.add_((scratch + scratch)[0], alpha=5)
+
+
+@pytest.mark.parametrize("place", ["inside", "outside"])
+def test_an_operator_that_has_written_gets_its_memory_and_writes_once(place, gpu):
+    counter, failures = torch.zeros(1, device=gpu), failed_allocations()
+
+    def action():
+        with leaving_free(0):
+            count_with_scratch(counter)
+
+    with_kept_values(gpu, place, action)
+    assert failed_allocations() > failures
+    assert counter.item() == 11
 
 
 @pytest.mark.parametrize("place", ["inside", "outside"])

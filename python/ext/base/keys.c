@@ -13,11 +13,15 @@ static uint16_t operator_key, factory_key, view_key;
 bool keys_switch(bool on) {
     if (!operator_key) return false;
     bool was_on = c10.is_included(operator_key);
-    if (was_on != on) {
+    if (was_on != on || c10.is_included(factory_key) != on) {
         c10.set_included(operator_key, on);
         c10.set_included(factory_key, on);
     }
     return was_on;
+}
+
+void keys_include_factories(void) {
+    if (factory_key) c10.set_included(factory_key, true);
 }
 
 bool keys_exclude_views(bool excluded) {

@@ -7,6 +7,9 @@
 /* Has operations come to the extension, or not. Returns whether they did before. */
 bool keys_switch(bool on);
 
+/* Has factories come to the extension until the next switch, whether or not the rest do. */
+void keys_include_factories(void);
+
 /* The key that makes an alias share its version counter. Returns whether it was excluded before. */
 bool keys_exclude_views(bool excluded);
 

@@ -45,11 +45,6 @@ static inline bool is_collective(const operator_info *info) {
     return info->kind == RECOUP_OP_COLLECTIVE || info->kind == RECOUP_OP_REDUCE_SCATTER;
 }
 
-/* Whether it can be run again after it has run out of memory. */
-static inline bool may_run_twice(const operator_info *info) {
-    return !(info->traits & WRITES_EARLY);
-}
-
 static inline bool has_bit(uint64_t mask, Py_ssize_t position) {
     return position >= 0 && position < 64 && ((mask >> position) & 1U);
 }

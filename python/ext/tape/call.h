@@ -105,6 +105,13 @@ static inline bool call_takes_operations(const Call *call) {
     return call->is_recording && call->wants_operations && !call->aside && !call->in_handler;
 }
 
+/* What replays the operator: its kernel, or a Drawing if it draws random numbers this time. */
+static inline PyObject *runner_of(Call *call, const operator_info *info, PyObject *args,
+                                  PyObject *kwargs) {
+    if (!(info->traits & MAY_DRAW)) return Py_NewRef(info->callable);
+    return METHOD(call, runner_for, info->function, args, kwargs ? kwargs : Py_None);
+}
+
 void fill_in_call_callbacks(recoup_host *host);
 bool call_replay(void *context, const recoup_replay *replay);
 void call_end_replays(Call *call);

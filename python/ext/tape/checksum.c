@@ -1,7 +1,7 @@
 #include "ext/tape/checksum.h"
 
 #include "base/checksum.h"
-#include "ext/tape/call.h"
+#include "ext/tape/retry.h"
 
 byte_range range_of(const geometry *view) {
     long long offset = PyLong_CheckExact(view->offset) ? PyLong_AsLongLong(view->offset) : 0;
@@ -19,13 +19,8 @@ static PyObject *checksum_on_host(PyObject *storage, byte_range range) {
 }
 
 static PyObject *checksum_on_device(Call *call, PyObject *storage, byte_range range) {
-    PyObject *ends = Py_BuildValue("LL", range.from, range.until);
-    if (!ends) return NULL;
-    PyObject *checksum = METHOD(call, checksum_on_device, storage, ends);
-    while (!checksum && ledger_sheds_for_retry(call->ledger))
-        checksum = METHOD(call, checksum_on_device, storage, ends);
-    Py_DECREF(ends);
-    return checksum;
+    return retry_method(call, NAME(checksum_on_device),
+                        Py_BuildValue("O(LL)", storage, range.from, range.until));
 }
 
 PyObject *checksum_of_range(Call *call, PyObject *tensor, byte_range range) {

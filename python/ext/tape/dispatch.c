@@ -1,26 +1,10 @@
 /* Puts each operation of a block on its tape. This is the hot path. */
 #include "base/hash.h"
+#include "ext/tape/audit.h"
+#include "ext/tape/retry.h"
 #include "ext/tape/reuse.h"
 
 enum { SMALL_ARRAY_BYTES = 1 << 20, SMALL_CACHE_BYTES = 1 << 20, COUNTER_BYTES = 256 };
-
-/* The operation that is being recorded. Its operands are the last of the call's. */
-typedef struct dispatched {
-    Call *call;
-    const operator_info *info;
-    PyObject *args, *kwargs; /* the second may be NULL */
-    size_t first;
-    uint64_t skipped; /* positional arguments that a replay leaves out */
-    bool replayable, in_function, must_match;
-    recoup_id op;
-    int32_t heavy_number; /* if a re-run could be handed its results; else RECOUP_NONE */
-    PyObject *runner;
-    PyObject *forward; /* for an autograd.Function: what performs it now; else NULL */
-    double flops_per_element;
-    Py_ssize_t returned_count; /* of a Function's results; the rest it has only saved */
-    PyObject *key, *audited;   /* if it is being audited: its place, and the results' checksums */
-    unsigned long long opaque; /* a bit for each output */
-} dispatched;
 
 static int forget_saves_of(Call *call, int32_t storage) {
     for (size_t i = 0; i < call->saves.count; i++) {
@@ -60,7 +44,7 @@ static int note_write(const dispatched *p, const operand *o) {
     Call *call = p->call;
     const storage_info *storage = &call->storages.at[o->storage];
     bool is_models = storage->is_argument || storage->is_shared || o->weight;
-    /* A small one is a counter or the like, which a re-run may set again. */
+    /* A small argument is a counter or the like, which a re-run may set again. */
     call->writes_whole_argument |=
         storage->is_argument && !is_partial_write(p, o) && storage_size(o->tensor) > COUNTER_BYTES;
     int status = forget_saves_of(call, o->storage);
@@ -209,50 +193,6 @@ static int list_inputs(dispatched *p) {
     return 0;
 }
 
-static PyObject *written_tensor(const dispatched *p) {
-    for (size_t i = p->first; i < p->call->operands.count; i++)
-        if (p->call->operands.at[i].is_written) return p->call->operands.at[i].tensor;
-    return Py_None;
-}
-
-/* A copy of the arguments, with None for what a replay leaves out. */
-static PyObject *replay_arguments(const dispatched *p) {
-    PyObject *args = PySequence_List(p->args);
-    for (Py_ssize_t i = 0; args && p->skipped && i < PyList_Size(args); i++)
-        if (has_bit(p->skipped, i)) PyList_SetItem(args, i, Py_NewRef(Py_None));
-    return args;
-}
-
-/* The first time that a call comes to this place, the operation is replayed on trial. */
-static int audit(dispatched *p) {
-    Call *call = p->call;
-    if (!p->replayable || call->verdicts == Py_None) return 0;
-    PyObject *key = PyLong_FromUnsignedLongLong(call->position);
-    PyObject *verdict = key ? PyDict_GetItemWithError(call->verdicts, key) : NULL;
-    if (verdict || PyErr_Occurred()) {
-        Py_XDECREF(key);
-        p->opaque = verdict ? PyLong_AsUnsignedLongLong(verdict) : 0;
-        return verdict ? 0 : -1;
-    }
-    p->key = key;
-    call->audits = true;
-    if (p->info->traits & LEAVES_BLANK) return 0;
-    if (ledger_enter(call->ledger) < 0) return -1;
-    recoup_tape_step_aside(call->tape);
-    ledger_leave(call->ledger, RECOUP_OK);
-    PyObject *args = replay_arguments(p);
-    if (!args) return -1;
-    PyObject *kwargs = p->kwargs ? p->kwargs : Py_None;
-    PyObject *traits = PyLong_FromUnsignedLong(p->info->traits);
-    do
-        p->audited =
-            traits ? METHOD(call, audit, traits, p->runner, args, kwargs, written_tensor(p)) : NULL;
-    while (!p->audited && ledger_sheds_for_retry(call->ledger));
-    Py_XDECREF(traits);
-    Py_DECREF(args);
-    return p->audited ? 0 : -1;
-}
-
 static int announce(dispatched *p, bool *wanted) {
     Call *call = p->call;
     *wanted = p->replayable;
@@ -327,77 +267,6 @@ static int list_outputs(dispatched *p, size_t first_result) {
     return 0;
 }
 
-static bool may_draw(const dispatched *p) {
-    return p->replayable && !p->forward && p->runner != p->info->callable;
-}
-
-/* A Function's Python may read anything, and another thread may draw from a shared generator. Only
- * the results can show that a replay found all as it was. */
-static int find_must_match(const dispatched *p) {
-    if (p->forward) return p->call->checks;
-    if (!may_draw(p) || !p->call->checks_draws) return 0;
-    return take_truth(METHOD0(p->runner, is_at_risk));
-}
-
-/* Asked after the kernel, since cuDNN may just have changed to another engine. */
-static int find_varies(const dispatched *p) {
-    if (p->info->kind != RECOUP_OP_CONVOLUTION || p->call->is_host) return 0;
-    return take_truth(METHOD0(p->call, convolutions_vary));
-}
-
-/* Beside their result, attention kernels return seeds and padding that they never wrote. */
-static bool is_padded(const dispatched *p, const operand *output) {
-    return p->info->kind == RECOUP_OP_ATTENTION && !output->is_written && output->position > 0;
-}
-
-/* A Function may save memory that it never wrote, as FlashAttention does with its random state. */
-static bool is_only_saved(const dispatched *p, const operand *output) {
-    return p->forward && output->position >= p->returned_count;
-}
-
-/* Returns a list with a checksum for each output, or None if none is wanted. */
-static PyObject *checksum_outputs(dispatched *p) {
-    Call *call = p->call;
-    if (!p->replayable || !(call->verifies || call->audits || p->must_match)) Py_RETURN_NONE;
-    PyObject *sums = PyList_New((Py_ssize_t)call->outputs.count);
-    for (size_t i = 0; sums && i < call->outputs.count; i++) {
-        const operand *o = call->outputs.at[i].tensor;
-        bool is_unsure = is_padded(p, o) || (is_only_saved(p, o) && !p->audited);
-        PyObject *sum =
-            is_unsure ? Py_NewRef(Py_None) : checksum_of_range(call, o->tensor, WHOLE_STORAGE);
-        if (!sum || PyList_SetItem(sums, (Py_ssize_t)i, sum) < 0) {
-            Py_CLEAR(sums);
-            break;
-        }
-        if (!p->audited || is_unsure) continue;
-        /* The trial gives the written tensor's checksum first, then each result's. */
-        Py_ssize_t place = o->is_written ? 0 : o->position + 1;
-        int same =
-            place < PyList_Size(p->audited)
-                ? checksums_match(call, PyList_GetItem(p->audited, place), Py_NewRef(sum), NULL)
-                : 0;
-        if (same < 0) Py_CLEAR(sums);
-        if (same == 0)
-            p->opaque |=
-                p->info->kind == RECOUP_OP_ATTENTION ? ~0ULL : 1ULL << RC_MIN(i, (size_t)63);
-    }
-    if (!sums || !p->key) return sums;
-    PyObject *verdict = PyLong_FromUnsignedLongLong(p->opaque);
-    if (!verdict || PyDict_SetItem(call->verdicts, p->key, verdict) < 0) Py_CLEAR(sums);
-    Py_XDECREF(verdict);
-    return sums;
-}
-
-/* Where saves are checked blanks are cleared, so only a kernel's padding can spread. */
-static bool is_incomplete(const dispatched *p, const operand *output, bool is_blank) {
-    const Call *call = p->call;
-    if (output->is_written && call->values.at[output->value].is_incomplete) return true;
-    for (size_t i = 0; call->checks_saves && i < call->inputs.count; i++)
-        if (call->values.at[call->inputs.at[i].value].is_incomplete) return true;
-    return (is_blank && !call->checks_saves) || (p->info->traits & LEAVES_PADDING) ||
-           is_padded(p, output) || is_only_saved(p, output);
-}
-
 static int note_outputs(dispatched *p, PyObject *sums) {
     Call *call = p->call;
     bool is_blank = (p->info->traits & LEAVES_BLANK) && p->replayable;
@@ -410,7 +279,7 @@ static int note_outputs(dispatched *p, PyObject *sums) {
                            .is_opaque = output->opaque,
                            .is_reusable = output->reusable,
                            .is_blank = is_blank,
-                           .is_incomplete = is_incomplete(p, o, is_blank)};
+                           .is_incomplete = audit_is_incomplete(p, o, is_blank)};
         info.must_match = p->forward ? !is_only_saved(p, o) : p->must_match && !info.is_incomplete;
         PyObject *sum = sums == Py_None ? Py_None : PyList_GetItem(sums, (Py_ssize_t)i);
         if (sum != Py_None) info.checksum = Py_NewRef(sum);
@@ -428,13 +297,11 @@ static int report(dispatched *p, PyObject *tensors) {
     double flops = first_result < call->operands.count
                        ? count_flops(p, &call->operands.at[first_result].view)
                        : 0;
-    int must_match = find_must_match(p);
-    int varies = must_match < 0 ? -1 : find_varies(p);
+    int varies = audit_after(p);
     if (varies < 0) return -1;
-    p->must_match = must_match;
     PyObject *sums = NULL;
     /* An audit's verdict is needed now. Other checksums can wait until the clock has stopped. */
-    if (p->key && !(sums = checksum_outputs(p))) return -1;
+    if (p->key && !(sums = audit_outputs(p))) return -1;
     /* Running such an operation again would not give its result back, so that is kept. */
     bool is_final = is_collective(p->info) || (p->info->traits & USES_ATOMICS);
     call->communicates |= is_collective(p->info);
@@ -455,7 +322,7 @@ static int report(dispatched *p, PyObject *tensors) {
     if (status == 0)
         status = ledger_leave(call->ledger, recoup_tape_after(call->tape, flops, call->outputs.at,
                                                               call->outputs.count));
-    if (status == 0 && !sums && !(sums = checksum_outputs(p))) status = -1;
+    if (status == 0 && !sums && !(sums = audit_outputs(p))) status = -1;
     if (status == 0) status = note_outputs(p, sums);
     Py_XDECREF(sums);
     operands_truncate(&call->operands, first_result);
@@ -511,10 +378,22 @@ static int keep_for_replay(dispatched *p) {
     return 0;
 }
 
+/* For an operation that goes on no tape. */
+static PyObject *run_unrecorded(const dispatched *p) {
+    return p->forward ? PyObject_CallNoArgs(p->forward)
+                      : PyObject_Call(p->info->callable, p->args, p->kwargs);
+}
+
 static PyObject *run(const dispatched *p) {
-    if (p->forward) return PyObject_CallNoArgs(p->forward);
-    if (may_draw(p)) return METHOD(p->runner, draw, p->args, p->kwargs ? p->kwargs : Py_None);
-    PyObject *result = PyObject_Call(p->info->callable, p->args, p->kwargs);
+    attempt work = {.ledger = p->call->ledger,
+                    .function = p->forward ? p->forward : p->info->callable,
+                    .args = p->forward ? NULL : p->args,
+                    .kwargs = p->kwargs,
+                    .rewinder = p->runner == p->info->callable ? NULL : p->runner};
+    PyObject *draw = may_draw(p) ? PyObject_GetAttr(p->runner, NAME(draw)) : NULL;
+    if (may_draw(p) && !(work.function = draw)) return NULL;
+    PyObject *result = retry_operator(p->info, &work);
+    Py_XDECREF(draw);
     return p->replayable ? clear_if_blank(p->call, p->info, result) : result;
 }
 
@@ -533,12 +412,8 @@ static int prepare(dispatched *p, bool *wanted) {
         return 0;
     }
     if (vet(p) < 0 || list_inputs(p) < 0) return -1;
-    if (p->info->traits & MAY_DRAW)
-        p->runner =
-            METHOD(call, runner_for, p->info->function, p->args, p->kwargs ? p->kwargs : Py_None);
-    else if (!p->runner)
-        p->runner = Py_NewRef(p->info->callable);
-    if (!p->runner || audit(p) < 0 || announce(p, wanted) < 0) return -1;
+    if (!p->runner) p->runner = runner_of(call, p->info, p->args, p->kwargs);
+    if (!p->runner || audit_before(p) < 0 || announce(p, wanted) < 0) return -1;
     for (size_t i = 0; p->replayable && i < call->inputs.count; i++)
         call->values.at[call->inputs.at[i].value].is_read = true;
     return 0;
@@ -555,14 +430,7 @@ static void report_failure(dispatched *p) {
     error_take_back(pending);
 }
 
-/* An operation may have drawn its random numbers before it ran out of memory. */
-static bool may_retry(const dispatched *p) {
-    if (!may_run_twice(p->info) || !ledger_sheds_for_retry(p->call->ledger)) return false;
-    bool may_have_drawn = p->runner != p->info->callable;
-    return !may_have_drawn || take_nothing(METHOD0(p->runner, rewind)) == 0;
-}
-
-/* The bytes as they were are gone, so whatever needs them has to make them again. */
+/* A Function has overwritten these tensors, so their earlier values can only be replayed. */
 static int note_past_writes(Call *call, PyObject *tensors) {
     for (Py_ssize_t i = 0; i < PyList_Size(tensors); i++) {
         operand found;
@@ -582,7 +450,6 @@ static int note_past_writes(Call *call, PyObject *tensors) {
 static PyObject *run_and_report(dispatched *p, bool wanted) {
     Call *call = p->call;
     PyObject *result = run(p);
-    while (!result && may_retry(p)) result = run(p);
     if (!result) report_failure(p);
     PyObject *written = result && p->forward ? PyTuple_GetItem(result, 2) : NULL;
     if (written) p->returned_count = PyList_Size(PyTuple_GetItem(result, 0));
@@ -604,7 +471,8 @@ static PyObject *record(dispatched *p) {
     bool wanted = false;
     PyObject *result = NULL;
     call->in_handler = true;
-    if (prepare(p, &wanted) == 0) result = call->falls_back ? run(p) : run_and_report(p, wanted);
+    if (prepare(p, &wanted) == 0)
+        result = call->falls_back ? run_unrecorded(p) : run_and_report(p, wanted);
     call->in_handler = false;
     operands_truncate(&call->operands, p->first);
     Py_XDECREF(p->runner);
@@ -643,9 +511,9 @@ PyObject *call_dispatch(Call *call, const operator_info *info, PyObject *args, P
     if (call->is_rerunning) return reuse_in_rerun(call, info, args, kwargs);
     if (call->is_compiled && call->is_recording && !call->aside)
         return reuse_in_compiled(call, info, args, kwargs);
-    if (!call_takes_operations(call)) return run(&p);
+    if (!call_takes_operations(call)) return run_unrecorded(&p);
     if (!(info->traits & IS_VIEW)) return record(&p);
-    return note_view(&p) == 0 ? run(&p) : NULL;
+    return note_view(&p) == 0 ? run_unrecorded(&p) : NULL;
 }
 
 PyObject *call_function(Call *call, const operator_info *info, PyObject *forward, PyObject *runner,

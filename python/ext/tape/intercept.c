@@ -2,6 +2,7 @@
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
 #include "ext/tape/outside.h"
+#include "ext/tape/retry.h"
 
 /* Who hears of this thread's operations: a Call, or a function that runs them. Both are borrowed.
  */
@@ -25,17 +26,26 @@ static int is_meant_for_mode(const operator_info *info) {
     return take_truth(PyObject_CallNoArgs(TORCH(mode_count)));
 }
 
+static PyObject *run_outside(const operator_info *info, PyObject *args, PyObject *kwargs) {
+    PyObject *drawing = outside_prepare(info, args, kwargs);
+    if (!drawing) return NULL;
+    attempt work = {NULL, info->callable, args, kwargs, drawing == Py_None ? NULL : drawing};
+    PyObject *result = retry_operator(info, &work);
+    Py_DECREF(drawing);
+    return result;
+}
+
 static PyObject *run_unheard(const operator_info *info, PyObject *args, PyObject *kwargs) {
     PyObject *compiler_state = PyObject_CallNoArgs(TORCH(compiler_state));
     if (!compiler_state) return NULL;
     bool is_watched = outside_is_watched() && !is_compiling(compiler_state);
     Py_DECREF(compiler_state);
-    return is_watched ? outside_run(info, args, kwargs)
+    return is_watched ? run_outside(info, args, kwargs)
                       : PyObject_Call(info->function, args, kwargs);
 }
 
 static PyObject *hand_over(const operator_info *info, PyObject *args, PyObject *kwargs) {
-    if (!current.object) return run_unheard(info, args, kwargs);
+    if (!current.object || retry_is_inside_operator()) return run_unheard(info, args, kwargs);
     int passes = is_compiling(current.compiler_state) ? 1 : is_meant_for_mode(info);
     if (passes) return passes < 0 ? NULL : PyObject_Call(info->function, args, kwargs);
     if (PyObject_TypeCheck(current.object, binding.Call))

@@ -45,12 +45,6 @@ static int make_room(PyObject *watched) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static bool any_sheds_for_retry(PyObject *watched) {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(watched); i++)
-        if (ledger_sheds_for_retry((Ledger *)PyTuple_GetItem(watched, i))) return true;
-    return false;
-}
-
 static bool weights_give_way(PyObject *args, PyObject *kwargs) {
     if (!give_way || !PyErr_ExceptionMatches(TORCH(OutOfMemoryError))) return false;
     pending_error pending = error_set_aside();
@@ -62,25 +56,20 @@ static bool weights_give_way(PyObject *args, PyObject *kwargs) {
     return has_room;
 }
 
-static PyObject *run(PyObject *watched, const operator_info *info, PyObject *args,
-                     PyObject *kwargs) {
-    /* An operation may have drawn its random numbers before it ran out of memory. */
-    PyObject *drawing = info->traits & MAY_DRAW
-                            ? CALL(make_drawing, info->function, args, kwargs ? kwargs : Py_None)
-                            : Py_NewRef(Py_None);
-    if (!drawing) return NULL;
-    PyObject *result = PyObject_Call(info->callable, args, kwargs);
-    while (!result && may_run_twice(info) &&
-           (any_sheds_for_retry(watched) || weights_give_way(args, kwargs)) &&
-           (drawing == Py_None || take_nothing(METHOD0(drawing, rewind)) == 0))
-        result = PyObject_Call(info->callable, args, kwargs);
-    Py_DECREF(drawing);
-    return result;
+bool outside_frees_memory(PyObject *args, PyObject *kwargs) {
+    PyObject *watched = Py_NewRef(ledgers);
+    bool has_shed = false;
+    for (Py_ssize_t i = 0; !has_shed && i < PyTuple_Size(watched); i++)
+        has_shed = ledger_sheds_for_retry((Ledger *)PyTuple_GetItem(watched, i));
+    Py_DECREF(watched);
+    return has_shed || weights_give_way(args, kwargs);
 }
 
-PyObject *outside_run(const operator_info *info, PyObject *args, PyObject *kwargs) {
+PyObject *outside_prepare(const operator_info *info, PyObject *args, PyObject *kwargs) {
     PyObject *watched = Py_NewRef(ledgers);
-    PyObject *result = make_room(watched) == 0 ? run(watched, info, args, kwargs) : NULL;
+    int status = make_room(watched);
     Py_DECREF(watched);
-    return result;
+    if (status < 0) return NULL;
+    if (!(info->traits & MAY_DRAW)) Py_RETURN_NONE;
+    return CALL(make_drawing, info->function, args, kwargs ? kwargs : Py_None);
 }

@@ -20,7 +20,11 @@ int outside_stop_watching(Ledger *ledger);
  * `function(args, kwargs)` says that it has freed some. NULL ends that. */
 void outside_watch_between_steps(PyObject *function);
 
-/* `kwargs` may be NULL. */
-PyObject *outside_run(const operator_info *info, PyObject *args, PyObject *kwargs);
+/* After an operation on these arguments has failed: whether that was for lack of memory, and some
+ * has been freed. If so, the exception is cleared. In both functions `kwargs` may be NULL. */
+bool outside_frees_memory(PyObject *args, PyObject *kwargs);
+
+/* Makes room for an operation. Returns what can rewind its generator, or None; NULL on an error. */
+PyObject *outside_prepare(const operator_info *info, PyObject *args, PyObject *kwargs);
 
 #endif

@@ -1,5 +1,7 @@
 #include "ext/tape/reuse.h"
 
+#include "ext/tape/retry.h"
+
 /* A product that sums over fewer terms, such as an adapter's, is as quick as a copy. */
 enum { LEAST_TERMS = 64, FAILED = -2 };
 
@@ -91,34 +93,36 @@ static int report(Call *call, const operator_info *info, PyObject *args, PyObjec
     return status;
 }
 
-/* Skipping an operation that draws would move all later random numbers. */
-static int draws(Call *call, const operator_info *info, PyObject *args, PyObject *kwargs) {
-    if (!(info->traits & MAY_DRAW)) return 0;
-    PyObject *runner = METHOD(call, runner_for, info->function, args, kwargs ? kwargs : Py_None);
-    int is_random = runner ? runner != info->callable : -1;
-    Py_XDECREF(runner);
-    return is_random;
+/* `drawing` is NULL unless the operation draws random numbers. It then cannot be skipped, as that
+ * would move all later numbers. */
+static PyObject *record_heavy(Call *call, const operator_info *info, PyObject *args,
+                              PyObject *kwargs, int32_t number, PyObject *drawing) {
+    bool replayable = false;
+    recoup_id op = RECOUP_NONE;
+    if (ledger_enter(call->ledger) < 0 ||
+        ledger_leave(call->ledger, recoup_tape_before(call->tape, info->name, info->kind, NULL, 0,
+                                                      &replayable, &op)) < 0)
+        return NULL;
+    attempt work = {call->ledger, info->callable, args, kwargs, drawing};
+    PyObject *result = retry_operator(info, &work);
+    int32_t holds = call->hold_count;
+    if (result && (report(call, info, args, drawing ? Py_None : result) < 0 ||
+                   (call->hold_count != holds && reuse_note(call, number, args, result) < 0)))
+        Py_CLEAR(result);
+    return result;
 }
 
 PyObject *reuse_in_compiled(Call *call, const operator_info *info, PyObject *args,
                             PyObject *kwargs) {
     call->communicates |= is_collective(info);
     int32_t number = reuse_number(call, info, args);
+    if (number == FAILED) return NULL;
     if (number == RECOUP_NONE) return PyObject_Call(info->callable, args, kwargs);
-    int is_random = number == FAILED ? -1 : draws(call, info, args, kwargs);
-    bool replayable = false;
-    recoup_id op = RECOUP_NONE;
-    if (is_random < 0 || ledger_enter(call->ledger) < 0 ||
-        ledger_leave(call->ledger, recoup_tape_before(call->tape, info->name, info->kind, NULL, 0,
-                                                      &replayable, &op)) < 0)
-        return NULL;
-    PyObject *result = PyObject_Call(info->callable, args, kwargs);
-    int32_t holds = call->hold_count;
-    while (!result && !is_random && may_run_twice(info) && ledger_sheds_for_retry(call->ledger))
-        result = PyObject_Call(info->callable, args, kwargs);
-    if (result && (report(call, info, args, is_random ? Py_None : result) < 0 ||
-                   (call->hold_count != holds && reuse_note(call, number, args, result) < 0)))
-        Py_CLEAR(result);
+    PyObject *runner = runner_of(call, info, args, kwargs);
+    if (!runner) return NULL;
+    PyObject *result =
+        record_heavy(call, info, args, kwargs, number, runner == info->callable ? NULL : runner);
+    Py_DECREF(runner);
     return result;
 }
 

@@ -48,9 +48,9 @@ class Drawing:
         self._generator.set_state(self._state)
 
     @private.untraced
-    def draw(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    def draw(self, /, *args: Any, **kwargs: Any) -> Any:
         """Forward's own run, which moves the generator on."""
-        return self._kernel(*args, **(kwargs or {}))
+        return self._kernel(*args, **kwargs)
 
     @private.untraced
     def is_at_risk(self) -> bool:
@@ -76,8 +76,8 @@ class PrivateDrawing(Drawing):
         """A kernel that fails has drawn only from its copy."""
 
     @private.untraced
-    def draw(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        result, copy = self._run(args, kwargs or {})
+    def draw(self, /, *args: Any, **kwargs: Any) -> Any:
+        result, copy = self._run(args, kwargs)
         if super().is_at_risk():  # Going on from either state would repeat someone's numbers.
             ours, theirs = (checksums.fingerprint(g.get_state()) for g in (copy, self._generator))
             self._generator.manual_seed(hash((ours, theirs)))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support import devices
 from support.exactness import assert_exact
 from support.hazards import DIM, Net
 from support.whole_programs import Halve
@@ -24,7 +25,8 @@ def adding(returns_residual):
     class Add(torch.autograd.Function):
         @staticmethod
         def forward(ctx, branch, residual):
-            residual.detach().numpy()[:] += branch.detach().numpy()
+            with devices.array_of(residual) as array, devices.array_of(branch) as added:
+                array += added
             return (residual * 0.5, residual)[: 1 + returns_residual]
 
         @staticmethod
@@ -41,5 +43,5 @@ def adding(returns_residual):
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 @pytest.mark.parametrize("returns_residual", [False, True])
-def test_adding_a_branch_that_starts_as_zeros_through_a_pointer(returns_residual, settings):
-    assert_exact(adding(returns_residual), "cpu", settings)
+def test_adding_a_branch_that_starts_as_zeros_through_a_pointer(returns_residual, settings, device):
+    assert_exact(adding(returns_residual), device, settings)

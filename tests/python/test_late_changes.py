@@ -144,11 +144,7 @@ def test_swapped_weights_train_as_under_pytorchs_checkpoint(name, setting):
 
 
 @pytest.mark.parametrize("weights", ["auto", "keep"])
-def test_a_slot_that_is_first_used_in_a_later_step_is_noticed(weights, device, request):
-    if device.type == "cuda":
-        reason = "on a GPU the write shows only after backward, as an error"
-        request.applymarker(pytest.mark.xfail(raises=recoup.RecoupError, reason=reason))
-
+def test_a_slot_that_is_first_used_in_a_later_step_is_noticed(weights):
     def record_of(settings):
         model = Model()
         if settings:

@@ -1,5 +1,6 @@
 /* The Python face of a call: its beginning and its end. */
 #include "ext/tape/call.h"
+#include "base/hash.h"
 #include "ext/base/keys.h"
 
 /* begin(client, (block, index, key, untaped, compiled), (is host, checks, checks draws, checks
@@ -114,7 +115,7 @@ static int add_weight(Call *self, PyObject *tensor) {
 }
 
 /* add_inputs(arguments, the storages of the step's earlier arguments, buffers, weights, notes
- * saves, asks about weights) */
+ * saves, asks about weights) returns a hash of which storages the weights have. */
 static PyObject *add_inputs(PyObject *object, PyObject *args) {
     Call *self = (Call *)object;
     PyObject *arguments = NULL;
@@ -132,6 +133,9 @@ static PyObject *add_inputs(PyObject *object, PyObject *args) {
     self->asks_about_weights = asks_about_weights;
     for (Py_ssize_t i = 0; i < PyList_Size(weights); i++)
         if (add_weight(self, PyList_GetItem(weights, i)) < 0) return NULL;
+    uint64_t places = 0;
+    for (size_t i = 0; i < self->storages.count; i++)
+        places = rc_mix(places, (uintptr_t)PyObject_Hash(self->storages.at[i].weak));
     for (Py_ssize_t i = 0; i < PyList_Size(buffers); i++) {
         operand found;
         int read = operand_read(self, PyList_GetItem(buffers, i), &found);
@@ -142,7 +146,7 @@ static PyObject *add_inputs(PyObject *object, PyObject *args) {
     }
     for (Py_ssize_t i = 0; i < PyList_Size(arguments); i++)
         if (add_argument(self, PyList_GetItem(arguments, i), seen) < 0) return NULL;
-    Py_RETURN_NONE;
+    return PyLong_FromUnsignedLongLong(places);
 }
 
 /* For code that may write to the memory at any later time. A re-run would repeat that write, so it
@@ -271,13 +275,24 @@ static PyObject *stand_by(PyObject *object, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* Whether it falls back, has written to the whole of an argument, communicated, used atomics. */
-static PyObject *deeds(PyObject *object, PyObject *unused) {
+/* For a call that has ended: has `fall_back` serve all its tickets. Returns whether it can. */
+static PyObject *discard_tape(PyObject *object, PyObject *unused) {
+    (void)unused;
+    Call *self = (Call *)object;
+    self->falls_back = self->standby != NULL;
+    call_settle_tickets(self);
+    return PyBool_FromLong(self->falls_back);
+}
+
+/* Whether it falls back, has written to the whole of an argument, communicated, used atomics, and
+ * done what a re-run should not repeat. */
+static PyObject *effects(PyObject *object, PyObject *unused) {
     (void)unused;
     const Call *self = (Call *)object;
-    return Py_BuildValue("NNNN", PyBool_FromLong(self->falls_back),
+    return Py_BuildValue("NNNNN", PyBool_FromLong(self->falls_back),
                          PyBool_FromLong(self->writes_whole_argument),
-                         PyBool_FromLong(self->communicates), PyBool_FromLong(self->has_atomics));
+                         PyBool_FromLong(self->communicates), PyBool_FromLong(self->has_atomics),
+                         PyBool_FromLong(self->has_effects));
 }
 
 static PyObject *note_rerun(PyObject *object, PyObject *bytes) {
@@ -370,10 +385,10 @@ static PyObject *end(PyObject *object, PyObject *args) {
     recoup_exit exit = {.witness = self->leaf_count};
     recoup_id *results = PyMem_Malloc(PyList_Size(tensors) * sizeof *results);
     if (!results) return PyErr_NoMemory();
+    self->has_effects = false; /* the caller has weighed those so far; a result may show more */
     if (weights_find_state(self) == 0)
         (void)list_results(self, tensors, results, &exit.result_count);
     exit.results = results;
-    rerunnable = rerunnable && !self->falls_back;
     if (rerunnable && self->has_opaque && !self->has_effects) exit.flags |= RECOUP_RERUNNABLE;
     exit.can_rerun_later = (exit.flags & RECOUP_RERUNNABLE) != 0;
     if (communicates || self->communicates) exit.flags |= RECOUP_COMMUNICATES;
@@ -429,7 +444,8 @@ int add_call_type(PyObject *module) {
         {"storage_checksum", storage_checksum, METH_O, NULL},
         {"keep", call_keep, METH_O, NULL},
         {"stand_by", stand_by, METH_VARARGS, NULL},
-        {"deeds", deeds, METH_NOARGS, NULL},
+        {"discard_tape", discard_tape, METH_NOARGS, NULL},
+        {"effects", effects, METH_NOARGS, NULL},
         {"note_rerun", note_rerun, METH_O, NULL},
         {"abandon", abandon, METH_NOARGS, NULL},
         {"pack", call_pack, METH_O, NULL},

@@ -178,7 +178,7 @@ def is_recordable() -> bool:
 
 
 def is_inside_block() -> bool:
-    """Asked by what would be a block itself. One around it that gives way does so now."""
+    """For a block that is about to begin. Ends the enclosing tape if that is only provisional."""
     outer = current.call
     if current.rerunning or outer is None or outer.is_over:
         return current.rerunning

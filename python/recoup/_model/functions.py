@@ -167,7 +167,7 @@ class Functions:
         return Role.WHOLE if is_whole else Role.SHELL
 
     def _judge_shell(self, callee: Callee, region: Region, arguments: Arguments) -> None:
-        """The checkpoint kept only its inputs. A shell that has to keep more is not good enough."""
+        """If the function saves more than its checkpoint would have kept, makes it one block."""
         saves_much = region.saved_bytes > 0 and 4 * region.saved_bytes > sum(
             tensor.numel() * tensor.itemsize for tensor in subclasses.plain_tensors_in(arguments)
         )

@@ -196,7 +196,8 @@ class ModelSite:
                 private.set_frame_compiler(compiler)
             if self._managed is None:
                 return self._run_step(method, arguments)
-            if not self._managed.depth:
+            # Without gradients, a block's patch is needed only to bring its weights.
+            if not self._managed.depth and (torch.is_grad_enabled() or self._managed.weights):
                 self._refresh()
             return self._weights.run_model(functools.partial(self._run_step, method, arguments))
         finally:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._pytorch import trees
+from .._pytorch import storages, trees
 from .._pytorch.trees import Arguments
 
 
@@ -77,7 +77,7 @@ def _cut_off(item: Any) -> Any:
 
 def _strides_of_gradient(tensor: Tensor) -> tuple[int, ...] | None:
     """Those of a leaf's `grad`: its own if it is dense, or else contiguous ones."""
-    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+    if type(tensor) is not Tensor or not storages.is_strided(tensor):
         return None
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

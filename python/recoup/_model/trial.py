@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._pytorch import checksums, operators, private, subclasses
+from .._pytorch import checksums, operators, private, storages, subclasses
 from .._pytorch.trees import Arguments
 from .._ranks import sharding
 from .._tape.audits import Audits
@@ -272,7 +272,7 @@ def _reads_gradient_mode(executed: Executed) -> bool:
 
 
 def _strided(tensors: list[Tensor]) -> list[Tensor]:
-    return [t for t in tensors if t.layout == torch.strided and not t.is_nested]
+    return list(filter(storages.is_strided, tensors))
 
 
 def _storages(tensors: list[Tensor]) -> list[torch.UntypedStorage]:

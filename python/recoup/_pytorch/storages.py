@@ -15,6 +15,11 @@ _PAGE_BYTES = 4096
 _KERNEL_ALIGNMENT_BYTES = 256
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether a storage, a dtype, sizes and strides say all about it."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def reinterpret(
     tensor: Tensor, dtype: torch.dtype, size: Sequence[int], stride: Sequence[int], offset: int
 ) -> Tensor:
@@ -117,7 +122,7 @@ def scramble_after_freeing(tensors: list[Tensor]) -> None:
 
 
 def _has_storage(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided
+    return type(tensor) is Tensor and is_strided(tensor)
 
 
 def clear(tensor: Tensor) -> None:

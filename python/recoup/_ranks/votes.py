@@ -157,17 +157,27 @@ class RerunVote:
             self._settle(verdict == _YES or stands)
         return bool(self._answer)
 
-    def note_call(self, reruns: bool) -> None:
-        """A rank that has not voted by the end of its first call cannot re-run, and says so."""
-        if self._answer is False or (self._answer and reruns):
-            return
-        store = self._ranks.store()
+    @property
+    def binds(self) -> bool:
+        """Whether the ranks have agreed to re-run the block."""
+        return bool(self._answer)
+
+    def may_skip_rerun(self) -> bool:
+        """For a call that should not be re-run. Ranks that have agreed can only all skip it."""
+        store = self._ranks.store() if self.binds else None
         if store is None:
-            return
-        if self._answer is None:
+            return True
+        return self._count_votes(store, self._next_key(store, "exception"), False) == _NO
+
+    def note_call(self, reruns: bool, may_skip: bool | None) -> None:
+        """A rank that has not voted by the end of its first call cannot re-run, and says so.
+
+        `may_skip` is what `may_skip_rerun` has said of this call, if it was asked.
+        """
+        if self._answer is None and (store := self._ranks.store()) is not None:
             self._settle(False)
             store.claim(self._next_key(store), _NO)
-        elif self._count_votes(store, self._next_key(store, "exception"), False) != _NO:
+        elif not (reruns or (self.may_skip_rerun() if may_skip is None else may_skip)):
             raise RecoupError(
                 f"{self._block_name} communicates, and the other ranks will run it again in "
                 "backward, but on this rank it has now done something that cannot be repeated. "

@@ -49,7 +49,7 @@ class ArgumentWrites:
         self._checksums.append((alias, self._call.checksum(alias)))
 
     def find(self, results: list[Tensor], *, at_once: bool) -> list[Tensor]:
-        """Unless `at_once`, a GPU's checksums may be read after backward, and raise then."""
+        """Unless `at_once`, a GPU's checksums may be read only when backward begins."""
         call, what = self._call, None if at_once else "written argument"
         pairs = zip(self.tensors, self._versions, strict=True)
         return [

@@ -22,6 +22,7 @@ class Audits:
             weakref.WeakKeyDictionary()
         )
         self._steps = 0
+        self._wary_until = -1
         self._warned: set[str] = set()
         self._block_count = 1
 
@@ -29,6 +30,14 @@ class Audits:
         self._steps += 1
         if len(self.verdicts) > _MOST_VERDICTS:
             self.verdicts.clear()
+
+    def be_wary(self) -> None:
+        """The model has begun to do something new. This step and the next compare at once."""
+        self._wary_until = self._steps + 1
+
+    @property
+    def is_wary(self) -> bool:
+        return self._steps <= self._wary_until
 
     def warn_of_slower_way(self, title: str, topic: str, cause: str) -> None:
         """Once for each topic, since what holds for one block mostly holds for its like."""

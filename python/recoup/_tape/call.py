@@ -86,6 +86,8 @@ class Call(_engine.Call):
         self.modes = outer_modes()
         self.settings = KernelSettings(device.kernel_settings)
         self.again: Rerun | None = None
+        #: Whether a re-run would do what forward did, and leave no trace.
+        self.can_repeat = True
         self.global_state: GlobalState | None = None
         self.notes: Notes | None = None
         self.streamed: StreamedWeights | None = owner.weights
@@ -101,7 +103,7 @@ class Call(_engine.Call):
         self._vote = vote
         self._standby: Standby | None = None
         self._inputs: list[Tensor] = []
-        self._checks = Checks(owner.title, habits, audits.verify, verifies=verifies)
+        self._checks = Checks(owner.title, habits, audits, verifies=verifies)
         self._leaf_count = 0
         self._problem = ""
 
@@ -113,7 +115,7 @@ class Call(_engine.Call):
         if self.is_over:
             return
         self.is_over = True
-        falls_back, wrote_argument, communicates, has_atomics = self.deeds()
+        falls_back, wrote_argument, communicates, has_atomics, has_effects = self.effects()
         self._habits.is_unrepeatable |= has_atomics and not self.device.is_host
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
         is_alone = not (communicates or self._habits.nested_units)
@@ -129,10 +131,15 @@ class Call(_engine.Call):
         ):
             standby.finish(fills_cache=fills_cache)
             if is_alone and self.expects_no_extension and extensions.may_write_unseen():
-                self.stand_by(standby, falls_back := True)  # It has loaded one, so nothing checked.
+                # An extension was loaded during the call, so its saves went unchecked.
+                self.stand_by(standby, falls_back := True)
         else:
             self.stand_by(standby := None, False)
         rerunnable = self.again is not None and self.again.finish()
+        rerunnable = rerunnable and self.can_repeat and not has_effects
+        # If the other ranks re-run the block, this rank must too, as under PyTorch's checkpoint.
+        may_skip = None if rerunnable else self._vote.may_skip_rerun()
+        rerunnable = not (may_skip or falls_back) and self.again is not None
         if standby is not None or rerunnable:
             roughly = self.verifies or rerunnable or falls_back or self._habits.is_unrepeatable
             self._checks.results = Results(self, results, self._inputs, roughly=roughly)
@@ -145,11 +152,11 @@ class Call(_engine.Call):
             notes.file(structure)
         if not may_rerun:
             self.again = None
-        self._vote.note_call(reruns)
+        self._vote.note_call(reruns, may_skip)
 
     def give_way(self) -> bool:
         """Ends the tape before its function has returned, unless it counts on a re-run."""
-        if (self.again is not None and not self.is_first) or self.deeds()[0]:
+        if (self.again is not None and not self.is_first) or self.effects()[0]:
             return False
         self.again = self._standby = None
         self.finish([])
@@ -182,7 +189,9 @@ class Call(_engine.Call):
         if self._habits.nested_units and sharding.is_gathering():
             return  # A re-run gathers the weights again.
         if self.again is not None and not self.again.prepare_for_write(tensor, is_argument):
-            self.again = None
+            self.can_repeat = False
+            if not self._vote.binds:
+                self.again = None
 
     @private.untraced
     def note_written_weight(self, parameter: Tensor) -> None:
@@ -297,7 +306,7 @@ class Call(_engine.Call):
     def checksum_on_device(self, storage: torch.UntypedStorage, ends: tuple[int, int]) -> object:
         if storage.device.type == "meta":
             return 0
-        # Such a call holds one for every result.
+        # Such a call holds a checksum for every result, so these have to be small.
         take = checksums.checksum if self.verifies or self.is_first else checksums.column_sums
         return take(storage, *ends)
 
@@ -316,6 +325,8 @@ class Call(_engine.Call):
         if not (self._habits.has_had_backward or self.holds_library):
             habits = self._habits
             private.after_backward(lambda: setattr(habits, "has_had_backward", True))
+        if not self._checks.is_tape_complete() and not self.discard_tape():
+            raise messages.late_error(self.owner.title, "written argument")
         self._checks.hand_in()
         return private.keeps_graph()
 
@@ -386,12 +397,12 @@ class Call(_engine.Call):
                 if cause is None:
                     raise
                 continue
-            # The library copies what it has once lost, so that needs no re-run next time.
+            # The engine copies a value that it has once lost, so the next call needs no re-run.
             if cause is not None and problem != "lost":
                 self._habits.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
             self._habits.needs_hooks = with_hooks
-            made = {t.untyped_storage() for t in saved if t.layout == torch.strided}
+            made = {t.untyped_storage() for t in saved if storages.is_strided(t)}
             self.note_rerun(sum(storage.nbytes() for storage in made))
             return saved
         assert cause is not None

@@ -7,8 +7,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from .._pytorch import private
+from .._pytorch import extensions, private
 from . import messages, verdicts
+from .audits import Audits
 from .habits import Habits
 from .repeat import Checker, Repetition, Results
 
@@ -22,11 +23,12 @@ class Repeater(Checker, Protocol):
 
 
 class Checks:
-    def __init__(self, title: str, habits: Habits, verify: str, *, verifies: bool) -> None:
+    def __init__(self, title: str, habits: Habits, audits: Audits, *, verifies: bool) -> None:
         self.results: Results | None = None
         self._title = title
         self._habits = habits
-        self._verify = verify
+        self._audits = audits
+        self._has_missed_write = False
         self._verifies = verifies
         self._comparisons: list[verdicts.Comparison] = []
 
@@ -38,28 +40,46 @@ class Checks:
         is_excused: Callable[[], bool] = lambda: False,
     ) -> bool:
         """As `checksums_match` in the extension."""
-        habits, title = self._habits, self._title
         if (
             what is None
             or not (isinstance(expected, Tensor) and isinstance(found, Tensor))
             or expected.shape != found.shape
-            or self._verifies
-            or habits.is_suspect
-            or not habits.has_had_backward
+            or not self._can_put_off(what)
         ):
             return verdicts.are_equal(expected, found)
+        if what == "written argument":
+            verdicts.compare_before_backward(verdicts.Comparison(expected, found, self._miss_write))
+            return True
+        habits, title = self._habits, self._title
 
-        def object_to() -> None:
+        def on_mismatch() -> None:
             habits.is_suspect = True
             if not is_excused():
                 raise messages.late_error(title, what)
 
-        self._comparisons.append(verdicts.Comparison(expected, found, object_to))
+        self._comparisons.append(verdicts.Comparison(expected, found, on_mismatch))
         self.hand_in()
         return True
 
+    def _can_put_off(self, what: str) -> bool:
+        """Only a comparison that is made at once can have the block fall back, and go on."""
+        habits = self._habits
+        is_settled = habits.has_had_backward and not (habits.is_suspect or self._audits.is_wary)
+        # An extension may start to write in any step, and nothing but a replay shows that.
+        is_exposed = what == "changed replay" and extensions.may_write_unseen()
+        return is_settled and not (self._verifies or is_exposed)
+
+    def _miss_write(self) -> None:
+        self._has_missed_write = True
+        self._audits.be_wary()
+
+    def is_tape_complete(self) -> bool:
+        """False if a Function has written to an argument without the tape knowing."""
+        verdicts.read_before_backward()
+        return not self._has_missed_write
+
     def hand_in(self) -> None:
-        """Those that were put off in forward wait for the call's backward."""
+        """Comparisons that were put off in forward wait for the call's backward."""
         while self._comparisons and private.backward_pass() >= 0:
             verdicts.compare_after_backward(self._comparisons.pop())
 
@@ -68,12 +88,12 @@ class Checks:
         expected, habits = self.results, self._habits
         assert expected is not None
         (saved, results, first_drawn), error = call.run_again(run)
-        is_unchecked = self._verify == "never" or habits.is_unrepeatable
+        is_unchecked = self._audits.verify == "never" or habits.is_unrepeatable
         if can_wait and is_unchecked and not self._verifies:
             return saved
         pairs, is_close = expected.pairs(call, results), expected.closeness(results)
         what = "changed result" if can_wait else None
-        is_proven = can_wait or bool(pairs)  # Or else nothing speaks against what went wrong.
+        is_proven = can_wait or bool(pairs)  # With no checksums to compare, keep the first error.
         if (
             error is None
             and is_proven

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .. import _engine
 from .._pytorch import checkpointing, private, subclasses, trees
 from .._pytorch.operators import Description, Kind, Trait, describe
+from .._pytorch.storages import is_strided
 from . import random_state
 from .argument_writes import ArgumentWrites
 from .arguments import with_tensors, without_tensors
@@ -116,7 +117,7 @@ def _signature(value: Any) -> object:
     """What may decide what a Function does. None if an argument cannot be passed again."""
     if isinstance(value, Tensor):
         is_weight = isinstance(value, nn.Parameter)
-        if not is_weight and (private.has_own_dispatch(type(value)) or not _is_dense(value)):
+        if not is_weight and (private.has_own_dispatch(type(value)) or not is_strided(value)):
             return None
         return type(value), value.dtype, value.ndim, value.requires_grad
     if isinstance(value, (tuple, list, dict)):
@@ -126,10 +127,6 @@ def _signature(value: Any) -> object:
         return type(value), value if isinstance(value, str) else bool(value)
     # A module or a function may do anything, and has state that a replay would not bring back.
     return None if callable(value) or isinstance(value, torch.Generator) else type(value)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 class _Save:
@@ -159,11 +156,11 @@ def _apply_collecting(cls: type, arguments: trees.Arguments, saves: list[_Save])
 
 def _outputs(result: Any, saves: list[_Save]) -> _Outputs:
     saved = [save.tensor for save in saves if not isinstance(save.tensor, nn.Parameter)]
-    return _dense_tensors_in(result), _dense_tensors_in(saved)
+    return _strided_tensors_in(result), _strided_tensors_in(saved)
 
 
-def _dense_tensors_in(tree: Any) -> list[Tensor]:
-    return list(filter(_is_dense, subclasses.plain_tensors_in(tree)))
+def _strided_tensors_in(tree: Any) -> list[Tensor]:
+    return list(filter(is_strided, subclasses.plain_tensors_in(tree)))
 
 
 class _Runner:
@@ -220,7 +217,7 @@ class _FirstCall:
     def __init__(self, call: Call, arguments: trees.Arguments) -> None:
         self._call = call
         self._arguments = arguments
-        given = _dense_tensors_in(arguments)
+        given = _strided_tensors_in(arguments)
         self._given = {tensor.untyped_storage() for tensor in given}
         self._made: set[weakref.ref[torch.UntypedStorage]] = set()
         self._writes = ArgumentWrites(call, arguments)
@@ -238,7 +235,7 @@ class _FirstCall:
             )
         finally:
             current.watcher = outer
-        results = _dense_tensors_in(result)
+        results = _strided_tensors_in(result)
         new = [tensor for tensor in results if tensor.untyped_storage() not in self._given]
         if not (new and self._is_clean) or self._writes.find(results, at_once=True):
             return result, None
@@ -249,7 +246,7 @@ class _FirstCall:
 
     def expose(self, tensor: Tensor) -> None:
         """A kernel gets its memory, and may write to it."""
-        if _is_dense(tensor) and not self._is_made(tensor):
+        if is_strided(tensor) and not self._is_made(tensor):
             self._note_read(tensor)
             self._writes.note_exposed(tensor)
         self._call.expose(tensor)
@@ -279,7 +276,7 @@ class _FirstCall:
             is_written = name in description.written_keywords or (
                 description.statistics and name.startswith("running_")
             )
-            for tensor in filter(_is_dense, _engine.flatten(value)):
+            for tensor in filter(is_strided, _engine.flatten(value)):
                 self._note_read(tensor)
                 self._is_clean &= not is_written or self._is_made(tensor)
                 inputs.add(weakref.ref(tensor.untyped_storage()))
@@ -288,7 +285,7 @@ class _FirstCall:
             result = self._call.dispatch(operator, args, kwargs)
         finally:
             current.watcher = self
-        results = list(filter(_is_dense, _engine.flatten(result)))
+        results = list(filter(is_strided, _engine.flatten(result)))
         self._made |= {weakref.ref(tensor.untyped_storage()) for tensor in results} - inputs
         if results and description.sized_by >= 0:
             extent = args[description.sized_by].shape[description.along]

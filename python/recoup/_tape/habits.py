@@ -21,5 +21,9 @@ class Habits:
     draws_from: frozenset[str] = frozenset()
     #: Its own bits differ from one run to the next.
     is_unrepeatable: bool = False
-    #: A comparison that was put off has failed, so from now on they are made at once.
+    #: A hash of the storages that its weights had in its last call.
+    weight_places: int | None = None
+    #: For how many more calls its weights count as being swapped all the time.
+    swapping_calls: int = 0
+    #: A comparison that was put off has failed, so from now on all are made at once.
     is_suspect: bool = False

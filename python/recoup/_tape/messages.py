@@ -26,8 +26,8 @@ _LATE_PROBLEMS = {
     "changed input": "an input has been changed since forward through .data, numpy or a pointer",
     "written argument": "an autograd.Function has begun to write to an argument through a pointer",
     "changed function": "an autograd.Function gave other values in backward than in forward",
-    "changed replay": "a replay gave other values than forward: a C++ extension has written to a "
-    "tensor through its pointer, or another thread has drawn from the block's generator",
+    "changed replay": "a replay gave other values than forward, as it does if another thread has "
+    "drawn from the block's generator",
     "changed result": "it was run again in backward, and gave other values than in forward",
 }
 

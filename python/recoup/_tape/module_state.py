@@ -22,6 +22,10 @@ _CONTAINERS = (list, dict, set)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
+def is_small(tensor: Tensor, most_bytes: int) -> bool:
+    return storages.is_strided(tensor) and tensor.untyped_storage().nbytes() <= most_bytes
+
+
 class ModuleState:
     """The attributes of a block's modules: `training`, an adapter's scale, a counter, a cache.
 
@@ -85,7 +89,7 @@ class TensorState:
         self._generators: list[tuple[torch.Generator, Tensor]] = []
 
     def covers(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.untyped_storage() in self._storages
+        return storages.is_strided(tensor) and tensor.untyped_storage() in self._storages
 
     def add(self, tensor: Tensor) -> None:
         if not self.covers(tensor):
@@ -142,8 +146,7 @@ class OwnState:
     @staticmethod
     def buffers_of(module: nn.Module) -> list[Tensor]:
         buffers = subclasses.plain_leaves_of(list(module.buffers()))
-        plain = (b for b in buffers if b.layout == torch.strided and not b.is_nested)
-        return [b for b in plain if b.untyped_storage().nbytes() <= MOST_STATE_BYTES]
+        return [b for b in buffers if is_small(b, MOST_STATE_BYTES)]
 
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:
@@ -186,7 +189,7 @@ def _is_light(value: Any) -> bool:
     kind = type(value)
     if kind is Tensor:
         return (
-            value.layout == torch.strided
+            storages.is_strided(value)
             and not value.requires_grad
             and 0 < value.untyped_storage().nbytes() <= MOST_STATE_BYTES
         )

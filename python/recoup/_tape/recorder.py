@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import extensions, keys, private, subclasses
+from .._pytorch import extensions, keys, private, storages, subclasses
 from .._pytorch.trees import Arguments
 from .._ranks import ranks
 from .._ranks.sharding import NestedUnits
@@ -31,6 +31,8 @@ from .rerun import Rerun
 from .standby import Standby
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+#: A swapper may leave a block in the same slot for some calls in a row.
+_SWAPPING_CALLS = 16
 
 
 class Recorder:
@@ -153,7 +155,8 @@ class Recorder:
         )
         standby = None
         buffers = subclasses.plain_tensors_in(self._buffers)
-        if can_rerun and (may_rerun or stands_by):
+        call.can_repeat = can_rerun
+        if (can_rerun or self._vote.binds) and (may_rerun or stands_by):
             sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
             drawn = random_state.RandomState(sources)
             slots = without_tensors(arguments)
@@ -161,7 +164,7 @@ class Recorder:
             if may_rerun and not self._habits.falls_back:
                 call.again = Rerun(title, again, slots, module, state, is_compiled=compiled)
                 call.again.watch(tensors, buffers)
-            if stands_by:
+            if stands_by and can_rerun:
                 standby = Standby(title, again, slots, module, state)
                 if call.is_first or self._habits.fills_cache:
                     standby.note_own_state()
@@ -177,10 +180,20 @@ class Recorder:
             weights = [*weights, *call.streamed.tensors()]
         notes_saved = call.again is not None and call.verifies
         asks = bool(self._habits.nested_units) or module is None
-        call.add_inputs(tensors, device.arguments, buffers, weights, notes_saved, asks)
+        places = call.add_inputs(tensors, device.arguments, buffers, weights, notes_saved, asks)
+        self._note_weight_places(places)
         if standby is not None:
             standby.watch(call, tensors, own)
         call.prepare(tensors, standby)
+
+    def _note_weight_places(self, places: int) -> None:
+        """A swapper that starts now may leave other values in any block's weights by backward."""
+        habits = self._habits
+        have_moved = habits.weight_places not in (None, places)
+        if have_moved and not habits.swapping_calls:
+            self._audits.be_wary()
+        habits.weight_places = places
+        habits.swapping_calls = _SWAPPING_CALLS if have_moved else max(habits.swapping_calls - 1, 0)
 
     def _begin_tape(
         self,
@@ -245,6 +258,6 @@ def _own_tensors(arguments: Arguments, tensors: list[Tensor], device: Device) ->
         [a for a in (*arguments[0], *arguments[1].values()) if isinstance(a, (Tensor, tuple))]
     )
     candidates = [t for t in tensors if t.requires_grad or any(t is other for other in direct)]
-    plain = [t for t in candidates if t.layout == torch.strided and not t.is_nested]
+    plain = list(filter(storages.is_strided, candidates))
     own = [t for t in plain if weakref.ref(t.untyped_storage()) not in device.arguments]
     return own or plain[:1]

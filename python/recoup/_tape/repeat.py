@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._pytorch import checksums, private, subclasses
+from .._pytorch.storages import is_strided
 from ..errors import RecoupError
 from . import messages
 from .global_state import GlobalState
@@ -47,11 +48,20 @@ def repeat(
     saved: list[Tensor] = []
 
     @private.untraced
-    def collect(tensor: Tensor) -> None:
-        for leaf in subclasses.plain_leaves(tensor):
+    def collect(tensor: Tensor) -> int | None:
+        leaves = subclasses.plain_leaves(tensor)
+        for leaf in leaves:
             if inspect is not None:
                 inspect(len(saved), leaf)
-            saved.append(private.make_alias(Tensor, leaf) if _is_plain(leaf) else leaf.detach())
+            saved.append(private.make_alias(Tensor, leaf) if is_strided(leaf) else leaf.detach())
+        return len(saved) - 1 if len(leaves) == 1 and leaves[0] is tensor else None
+
+    @private.untraced
+    def unpack(place: int | None) -> Tensor:
+        """For a block that differentiates something in its own forward."""
+        if place is None or place >= len(saved):
+            raise RecoupError("the graph of a re-run block cannot be differentiated")
+        return saved[place]
 
     @private.eager
     def run_and_fingerprint() -> tuple[Any, int]:
@@ -59,7 +69,7 @@ def repeat(
         return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
 
     try:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(collect, _unused):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(collect, unpack):
             result, drawn = state.run(run_and_fingerprint)
     except (RecoupError, torch.OutOfMemoryError):
         saved.clear()
@@ -75,14 +85,16 @@ def repeat(
 
 
 class Results:
-    """What a call returned, in brief. Whatever its Python depends on shows there."""
+    """Checksums of what a call returned, to verify a re-run."""
 
     def __init__(
         self, checker: Checker, results: list[Tensor], inputs: list[Tensor], *, roughly: bool
     ) -> None:
-        places = [i for i, tensor in enumerate(results) if _is_plain(tensor) and not tensor.is_meta]
+        places = [
+            i for i, tensor in enumerate(results) if is_strided(tensor) and not tensor.is_meta
+        ]
         # The rest may be a cache that later calls write to, or memory that nobody wrote to.
-        given = {id(tensor.untyped_storage()) for tensor in inputs if _is_plain(tensor)}
+        given = {id(tensor.untyped_storage()) for tensor in inputs if is_strided(tensor)}
         places = [i for i in places if id(results[i].untyped_storage()) not in given] or places
         self._places = [i for i in places if results[i].requires_grad] or places
         self._count = len(results)
@@ -126,11 +138,3 @@ def _norms(tensor: Tensor) -> Tensor:
         dtype = torch.promote_types(flat.dtype, torch.float32) if flat.is_cuda else None
         parts = (flat[:whole].view(-1, _CHUNK), flat[None, whole:])
         return torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts])
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
-def _unused(_: None) -> Tensor:
-    raise RecoupError("the graph of a re-run block cannot be differentiated")

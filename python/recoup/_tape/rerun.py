@@ -13,7 +13,7 @@ from .._pytorch import private, storages, trees
 from . import messages
 from .arguments import with_tensors
 from .global_state import GlobalState
-from .module_state import MOST_STATE_BYTES, ModuleState, TensorState
+from .module_state import MOST_STATE_BYTES, ModuleState, TensorState, is_small
 from .repeat import Checker, Repetition, repeat
 
 # Attention kernels save their unused random seeds without ever writing to them.
@@ -56,7 +56,7 @@ class Rerun:
     def watch(self, arguments: list[Tensor], buffers: list[Tensor]) -> None:
         """A compiled block's writes show only in the versions."""
         for buffer in buffers:
-            if _storage_bytes(buffer) <= _SMALL_BUFFER_BYTES:
+            if is_small(buffer, _SMALL_BUFFER_BYTES):
                 self.tensors.add(buffer)
         self._watched = [(t, private.version(t), True) for t in arguments]
         self._watched += [(t, private.version(t), False) for t in buffers]
@@ -65,7 +65,7 @@ class Rerun:
         """Returns whether a re-run could do without repeating its effect."""
         if is_argument:  # The tape keeps it as it was.
             self._writes_arguments = True
-        elif _storage_bytes(tensor) <= MOST_STATE_BYTES:
+        elif is_small(tensor, MOST_STATE_BYTES):
             self.tensors.add(tensor)
         return is_argument or self.tensors.covers(tensor)
 
@@ -143,11 +143,6 @@ class Rerun:
 def _alias(tensor: Tensor) -> Tensor:
     """Autograd gives a result its history, which the tape's own tensor must not get."""
     return storages.view_like(tensor, tensor)
-
-
-def _storage_bytes(tensor: Tensor) -> float:
-    is_plain = tensor.layout == torch.strided and not tensor.is_nested
-    return tensor.untyped_storage().nbytes() if is_plain else float("inf")
 
 
 def _may_be_unwritten(tensor: Tensor) -> bool:

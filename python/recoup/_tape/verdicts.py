@@ -1,4 +1,4 @@
-"""Compares checksums on a GPU: all of a backward pass at its end, so that the host waits once."""
+"""Compares checksums on a GPU in batches, before and after a backward pass, to wait less often."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from torch import Tensor
 from .._pytorch import private
 
 _MOST_PASSES = 8
+#: Forward passes that no backward follows must not pile up comparisons for ever.
+_MOST_UNREAD = 1 << 14
 #: As many as fit a GPU's least allocation.
 _FLAGS_AT_ONCE = 512
 
@@ -22,7 +24,7 @@ class Comparison(NamedTuple):
     expected: Tensor
     found: Tensor
     #: Called if they differ. It may raise.
-    object_to: Callable[[], None]
+    on_mismatch: Callable[[], None]
 
 
 def are_equal(expected: object, found: object) -> bool:
@@ -38,22 +40,25 @@ class _Verdicts:
 
     def __init__(self) -> None:
         self._flags: list[Tensor] = []
-        self._objections: list[Callable[[], None]] = []
+        self._handlers: list[Callable[[], None]] = []
 
     def add(self, comparison: Comparison) -> None:
-        expected, place = comparison.expected, len(self._objections) % _FLAGS_AT_ONCE
+        expected, place = comparison.expected, len(self._handlers) % _FLAGS_AT_ONCE
         with private.no_dispatch():
             differences = expected != comparison.found.to(expected.device)
-            if len(self._objections) == _FLAGS_AT_ONCE * len(self._flags):
+            if len(self._handlers) == _FLAGS_AT_ONCE * len(self._flags):
                 self._flags.append(differences.new_zeros(_FLAGS_AT_ONCE))
             torch.any(differences, out=self._flags[-1][place])
-        self._objections.append(comparison.object_to)
+        self._handlers.append(comparison.on_mismatch)
+
+    def __len__(self) -> int:
+        return len(self._handlers)
 
     def read(self) -> None:
         with private.no_dispatch():
             flags = torch.cat(self._flags).tolist() if self._flags else []
-        for object_to in itertools.compress(self._objections, flags):
-            object_to()
+        for on_mismatch in itertools.compress(self._handlers, flags):
+            on_mismatch()
 
 
 class _Passes:
@@ -76,5 +81,27 @@ class _Passes:
             verdicts.read()
 
 
+class _Forwards:
+    def __init__(self) -> None:
+        self._verdicts: dict[torch.device, _Verdicts] = collections.defaultdict(_Verdicts)
+        self._lock = threading.RLock()
+
+    def add(self, comparison: Comparison) -> None:
+        with self._lock:
+            verdicts = self._verdicts[comparison.expected.device]
+            verdicts.add(comparison)
+            if len(verdicts) > _MOST_UNREAD:
+                self.read()
+
+    def read(self) -> None:
+        with self._lock:
+            for device, verdicts in list(self._verdicts.items()):
+                verdicts.read()
+                del self._verdicts[device]
+
+
+_forwards = _Forwards()
+#: Call the first during forward. The second gives all verdicts so far, and waits if there are any.
+compare_before_backward, read_before_backward = _forwards.add, _forwards.read
 #: Call it during backward. The verdict comes before that pass returns.
 compare_after_backward = _Passes().add

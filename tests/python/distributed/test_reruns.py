@@ -1,5 +1,6 @@
 """A block that communicates is re-run on all ranks or on none, however the ranks differ."""
 
+import contextlib
 import functools
 import time
 from unittest import mock
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.flop_counter import FlopCounterMode
 
 import recoup
 from recoup._ranks import votes
@@ -162,9 +164,9 @@ def report_a_call_without_rerun(on_ranks):
     assert vote.vote(dist.get_rank() == 0)
     try:
         if on_ranks == [0, 1]:
-            vote.note_call(False)
+            vote.note_call(False, None)
         else:
-            impatiently(vote.note_call, dist.get_rank() not in on_ranks)
+            impatiently(vote.note_call, dist.get_rank() not in on_ranks, None)
     except recoup.RecoupError as error:
         return str(error)
     return None
@@ -175,3 +177,39 @@ def test_an_agreed_rerun_can_be_dropped_by_all_ranks_but_not_by_one(ranks):
     nothing, message = ranks.run(report_a_call_without_rerun, [1])
     assert nothing is None
     assert message.startswith("blocks.2 communicates")
+
+
+def one_rank_starts_to(deed):
+    """One rank does `deed` in the last step. Returns the differences and the count of re-runs."""
+    log, steps = torch.zeros(2**19), []
+
+    def act(layer, args, result):
+        if dist.get_rank() == 1 and len(steps) == STEPS and deed == "write":
+            log.add_(1)
+        if dist.get_rank() == 1 and len(steps) == STEPS and deed == "differentiate":
+            torch.autograd.grad(result.sin().sum(), result)
+
+    def record(settings):
+        stack = Stack(exchange=Mix.apply, fused=True)
+        stack.blocks[0].up.register_forward_hook(act)
+        if settings is not None:
+            recoup.apply(stack, **settings)
+
+        def loss_at(seed):
+            steps.append(seed)
+            counts = dist.get_rank() == 1 and len(steps) == STEPS and deed == "count FLOPs"
+            with FlopCounterMode(display=False) if counts else contextlib.nullcontext():
+                return loss_of(stack, seed)
+
+        steps.clear()
+        return train(stack, loss_at)[0], reruns_of(stack, STEPS)
+
+    expected, _ = record(None)
+    with mock.patch.multiple(votes, PATIENCE_SECONDS=3, SHORT_PATIENCE_SECONDS=3):
+        found, reruns = record(TIGHT)
+    return differences(found, expected), reruns
+
+
+@pytest.mark.parametrize("deed", ["write", "differentiate", "count FLOPs"])
+def test_a_rank_that_starts_to_do_what_rules_a_rerun_out_reruns_with_the_others(spent_ranks, deed):
+    assert reruns_in(spent_ranks.run(one_rank_starts_to, deed)) > 0

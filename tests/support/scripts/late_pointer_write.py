@@ -6,7 +6,6 @@ It runs in a process of its own, since an extension cannot be unloaded.
 import sys
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -46,22 +45,15 @@ def record(prepare, *, is_imported_late=False, **settings):
     return train(model, lambda step: loss_of(model(sample(), step)), STEPS)
 
 
-def on_cpu():
-    late = record(whole, is_imported_late=True, budget="min")
+def main():
+    late = record(whole, is_imported_late=True, budget="min", offload=False)
     assert differences(late, record(whole)) == []
     for prepare in (whole, half_filled):
-        assert differences(record(prepare, budget="min"), record(prepare)) == []
-
-
-def on_gpu():
-    """The host cannot compare values without waiting, so the write shows only as an error."""
-    for prepare in (whole, half_filled):
-        with pytest.raises(recoup.RecoupError, match=r"C\+\+ extension"):
-            record(prepare, budget="min", offload=False)
+        assert differences(record(prepare, budget="min", offload=False), record(prepare)) == []
 
 
 if __name__ == "__main__":
     assert not extensions.may_write_unseen()
-    with devices.using(sys.argv[1]) as device:
-        (on_gpu if device.type == "cuda" else on_cpu)()
+    with devices.using(sys.argv[1]):
+        main()
     assert extensions.may_write_unseen()

@@ -2,15 +2,18 @@
 
 #include "ext/tape/retry.h"
 
-static PyObject *written_tensor(const dispatched *p) {
+static const operand *written_operand(const dispatched *p) {
     for (size_t i = p->first; i < p->call->operands.count; i++)
-        if (p->call->operands.at[i].is_written) return p->call->operands.at[i].tensor;
-    return Py_None;
+        if (p->call->operands.at[i].is_written) return &p->call->operands.at[i];
+    return NULL;
 }
 
 int audit_before(dispatched *p) {
     Call *call = p->call;
     if (!p->replayable || call->verdicts == Py_None) return 0;
+    /* A write to an opaque value is never replayed, and a trial would copy all of that value. */
+    const operand *written = written_operand(p);
+    if (written && call->values.at[written->value].is_opaque) return 0;
     PyObject *key = PyLong_FromUnsignedLongLong(call->position);
     PyObject *verdict = key ? PyDict_GetItemWithError(call->verdicts, key) : NULL;
     if (verdict || PyErr_Occurred()) {
@@ -24,8 +27,9 @@ int audit_before(dispatched *p) {
     if (ledger_enter(call->ledger) < 0) return -1;
     recoup_tape_step_aside(call->tape);
     ledger_leave(call->ledger, RECOUP_OK);
-    PyObject *args = Py_BuildValue("IONOO", p->info->traits, p->runner, replay_arguments(p),
-                                   p->kwargs ? p->kwargs : Py_None, written_tensor(p));
+    PyObject *args =
+        Py_BuildValue("IONOO", p->info->traits, p->runner, replay_arguments(p),
+                      p->kwargs ? p->kwargs : Py_None, written ? written->tensor : Py_None);
     p->audited = retry_method(call, NAME(audit), args);
     return p->audited ? 0 : -1;
 }

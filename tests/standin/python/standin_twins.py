@@ -183,3 +183,19 @@ def _fused_rms_norm_backward(grad, x, shape, scale, weight, _wanted):
     normed, inner = x * scale, grad * (1 if weight is None else weight)
     along = (inner * normed).mean(list(range(-len(shape), 0)), keepdim=True)
     return (inner - normed * along) * scale, (grad * normed).reshape(-1, *shape).sum(0)
+
+
+# --- 4-bit weights: the packed shape and dtype are CUDA's, but the order within is the plain one --
+
+
+@twin
+def _convert_weight_to_int4pack(pairs, _inner_tiles):
+    return pairs.contiguous().view(torch.int32)
+
+
+@twin
+def _weight_int4pack_mm(x, packed, group_size, scales_and_zeros):
+    pairs = packed.view(torch.uint8).reshape(scales_and_zeros.shape[1], -1)
+    codes = torch.stack([pairs >> 4, pairs & 15], -1).flatten(1)
+    scales, zeros = scales_and_zeros.float().repeat_interleave(group_size, 0).unbind(-1)
+    return x.float() @ ((codes.T - 8.0) * scales + zeros)

@@ -101,7 +101,10 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     return AS_RUNTIME(cudaEventRecord(event, stream));
 }
 CUresult cuEventQuery(CUevent event) { return AS_RUNTIME(cudaEventQuery(event)); }
-CUresult cuEventSynchronize(CUevent event) { return AS_RUNTIME(cudaEventSynchronize(event)); }
+CUresult cuEventSynchronize(CUevent event) {
+    has_modelled_clock = !is_program_thread && standin::value_limit() != SIZE_MAX;
+    return AS_RUNTIME(cudaEventSynchronize(event));
+}
 CUresult cuEventElapsedTime(float *ms, CUevent start, CUevent end) {
     return AS_RUNTIME(cudaEventElapsedTime(ms, start, end));
 }

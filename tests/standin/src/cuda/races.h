@@ -22,12 +22,15 @@ class Races {
     explicit Races(std::function<void(const std::string &)> complain)
         : complain(std::move(complain)) {}
 
-    // A use by the latest work of `stream`, which comes after all that `seen` counts.
-    void touch(int stream, const Clock &seen, const void *address, size_t bytes, bool writes,
-               const char *who) {
-        Access access = {stream, seen.of(stream), who};
+    // A use by the latest work of `stream`, which comes after all that `seen` counts. Returns the
+    // highest `queued_at` of the earlier uses that it has to follow.
+    double touch(int stream, const Clock &seen, const void *address, size_t bytes, bool writes,
+                 const char *who, double queued_at) {
+        Access access = {stream, seen.of(stream), who, queued_at};
+        double latest = 0;
         auto judge = [&](const Access &earlier, const char *verb) {
             if (earlier.stream == stream) return;
+            latest = std::max(latest, earlier.queued_at);
             check(seen, earlier,
                   std::string(writes ? "a write by " : "a read by ") + who + " on stream " +
                       std::to_string(stream),
@@ -52,6 +55,7 @@ class Races {
         } else if (next < end) {
             histories[next] = {end, {}, {access}};
         }
+        return latest;
     }
 
     // The host releases memory, after all that `seen` counts.
@@ -69,6 +73,7 @@ class Races {
         int stream = -1;
         uint64_t tick = 0;
         const char *who = "";
+        double queued_at = 0;
     };
 
     struct History {

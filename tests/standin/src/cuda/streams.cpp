@@ -64,6 +64,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
     event->is_recorded = true;
     event->seen = stream.seen;
     event->done = stream.done;
+    event->recorded_at = m.own_now();
     event->capture = stream.capture;
     return cudaSuccess;
 }
@@ -72,6 +73,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
     LOCKED;
     CUstream_st &stream = resolve(handle);
     m.counters["stream_waits"]++;
+    worker_seconds = std::max(worker_seconds, event->recorded_at);
     m.pay(CALL_SECONDS);
     m.enqueue(stream, 0);
     if (event->capture && captures) stream.capture = event->capture;

@@ -2,6 +2,7 @@
 
     python bench/fine_tune.py --steps 4 --model wan-14b --size 480p --lora 32 --gpu 4090 --ram 64GiB
 
+With `--disk`, the weights are mapped from a file, and recoup offloads to the temporary folder.
 Flags that are not listed here go to `recoup estimate`. The weights are random. The GPU is cut to
 the memory of `--gpu`, and recoup is told that the host has the RAM of `--ram`. Full checkpointing
 gets all of the GPU, and on the stand-in as much as it wants.
@@ -12,13 +13,16 @@ The last line printed is JSON. Exits 1 if the job does not train.
 
 import argparse
 import ast
+import collections
 import contextlib
 import gc
 import io
 import itertools
 import json
+import mmap
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,6 +33,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import recoup
 from recoup import cli
+from recoup._devices.folders import folder_on_disk
 from recoup.commands import estimate
 from recoup.estimating.clips import Clip
 from recoup.estimating.machines import PINNED_SHARE, Machine
@@ -39,6 +44,8 @@ MIB, GIB = 2**20, 2**30
 SYSTEM_BYTES = 4 * GIB
 #: On the stand-in a larger tensor has no contents, and takes no RAM unless it is written to.
 HOLLOW_BYTES = 2**16
+#: Linux's flag, which Python names only from 3.13 on.
+MAP_NORESERVE = 0x4000
 #: The stand-in loads itself with PyTorch.
 standin = sys.modules.get("standin")
 
@@ -50,6 +57,9 @@ class Step(NamedTuple):
     reserved_bytes: int
     #: Only the stand-in tells.
     pinned_bytes: int
+    #: Of the drive, in this step.
+    read_bytes: int
+    written_bytes: int
     #: How often the allocator had to flush its cache, and how often even that was not enough.
     retries: int
     ooms: int
@@ -58,8 +68,13 @@ class Step(NamedTuple):
         return (
             f"{self.seconds:8.2f} s, allocated {self.allocated_bytes / GIB:.2f}, reserved "
             f"{self.reserved_bytes / GIB:.2f}, pinned {self.pinned_bytes / GIB:.1f} GiB, "
+            f"drive read {self.read_bytes / GIB:.1f}, written {self.written_bytes / GIB:.1f} GiB, "
             f"{self.retries} retries, {self.ooms} failed allocations"
         )
+
+
+def standin_counters() -> collections.Counter:
+    return standin.counters() if standin else collections.Counter()
 
 
 def ask_estimate(flags: list[str]) -> dict:
@@ -101,6 +116,22 @@ def load(model: torch.nn.Module, device: str) -> None:
     torch.cuda.empty_cache()
 
 
+def map_from_file(model: torch.nn.Module, folder: str) -> None:
+    """Leaves the frozen weights mapped from a checkpoint, as `from_pretrained` does."""
+    frozen = [p for p in model.parameters() if not p.requires_grad and p.nbytes > HOLLOW_BYTES]
+    starts = [0, *itertools.accumulate(-(-p.nbytes // 64) * 64 for p in frozen)]
+    path = os.path.join(folder, "checkpoint")
+    with open(path, "wb") as file:
+        file.truncate(starts[-1])
+        for start, parameter in zip(starts, () if standin else frozen, strict=False):
+            os.pwrite(file.fileno(), parameter.view(torch.uint8).numpy(), start)
+    with open(path, "rb") as file:  # Without the reserve, the file may be larger than memory.
+        pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | MAP_NORESERVE)
+    for start, parameter in zip(starts, frozen, strict=False):
+        data = torch.frombuffer(pages, dtype=parameter.dtype, count=parameter.numel(), offset=start)
+        parameter.data = data.view(parameter.shape)
+
+
 def encode_prompts(peak_bytes: int) -> torch.Tensor:
     """Loads and deletes a text encoder with the layers of T5-XXL in fp32. Its result stays."""
     weights, mibs = [], itertools.cycle((64, 64, 64, 64, 160, 160, 160))
@@ -115,6 +146,7 @@ def train(video: VideoModel, job: argparse.Namespace, clips: list[Clip]) -> Iter
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
     for clip in clips:
         before, began = torch.cuda.memory_stats(), time.perf_counter()
+        counted = standin_counters()
         optimizer.zero_grad()
         batch = video.inputs(video.latent_of(clip), job.batch_size)
         batch = tree_map_only(
@@ -135,7 +167,11 @@ def train(video: VideoModel, job: argparse.Namespace, clips: list[Clip]) -> Iter
             seconds,
             after["allocated_bytes.all.peak"],
             after["reserved_bytes.all.peak"],
-            int(standin.counters()["pinned_bytes"]) if standin else 0,
+            int(standin_counters()["pinned_bytes"]),
+            *(
+                int((standin_counters() - counted)[f"drive_bytes_{way}"])
+                for way in ("read", "written")
+            ),
             *(after[name] - before[name] for name in ("num_alloc_retries", "num_ooms")),
         )
 
@@ -155,9 +191,15 @@ def report(name: str, steps: Iterator[Step]) -> dict:
 
 
 def under_recoup(
-    video: VideoModel, job: argparse.Namespace, clips: list[Clip], answer: str, peak_bytes: int
+    video: VideoModel,
+    job: argparse.Namespace,
+    clips: list[Clip],
+    answer: str,
+    peak_bytes: int,
+    folder: str,
 ) -> dict:
-    model, machine, settings = video.module, estimate.training_of(job).machine, settings_in(answer)
+    training = estimate.training_of(job)
+    model, machine, settings = video.module, training.machine, settings_in(answer)
     set_gpu_memory(machine)
     load(model, "cpu")
     prompts = encode_prompts(peak_bytes)
@@ -165,6 +207,12 @@ def under_recoup(
         model.cuda()
     ram_bytes = int(machine.offload_capacity_bytes / PINNED_SHARE)
     taken_bytes = SYSTEM_BYTES + sum(p.nbytes for p in model.parameters() if p.is_cpu)
+    if "offload_dir" in settings:
+        settings["offload_dir"] = folder
+        map_from_file(model, folder)
+        taken_bytes = SYSTEM_BYTES
+        os.environ["STANDIN_DRIVE_RATE"] = str(training.disk_rate)
+        os.environ["STANDIN_DRIVE_MIB"] = str(training.disk_bytes // MIB)
     os.environ["RECOUP_FREE_RAM_BYTES"] = str(max(ram_bytes - taken_bytes, 0))
     handle = recoup.apply(model, **settings)
     result = report("recoup", train(video, job, clips))
@@ -220,7 +268,8 @@ def main() -> int:
         video.module.enable_gradient_checkpointing()
         turns = list(itertools.islice(itertools.cycle(clips), args.steps))
         answer, peak_bytes = estimated["answer"], args.earlier_peak * GIB
-        result["recoup"] = under_recoup(video, job, turns, answer, peak_bytes)
+        with tempfile.TemporaryDirectory(dir=folder_on_disk()) as folder:
+            result["recoup"] = under_recoup(video, job, turns, answer, peak_bytes, folder)
         if not args.no_rival:  # Its first step warms up.
             result["rival"] = under_checkpointing(video, job, [clips[-1], *clips])
     result["problems"] = list(standin.problems()) if standin else []

@@ -5,9 +5,10 @@ estimate` gives. A name is one of these groups, or a case in them:
 
   table    every cell of the README's table, such as wan-14b-720p@4090
   longest  the longest clip that the estimate allows for six cells, such as ltx-2@3060+longest
+  drive    large models with little RAM and a drive, in at most full checkpointing's time
   harder   set-ups that strain the allocator, for 30 steps
 
-Without names, `table` and `longest` run. Any case takes variants, as in hunyuan@h100+shapes+async:
+Without names, all but `harder` run. Any case takes variants, as in hunyuan@h100+shapes+async:
 
   longest     the longest clip that the estimate allows
   shapes      four clip shapes in turn
@@ -15,6 +16,7 @@ Without names, `table` and `longest` run. Any case takes variants, as in hunyuan
   tight       on a card that full checkpointing just fits
   no-offload  with nothing in the host's memory
   small-host  with 32 GiB of RAM
+  drive       with 200 GiB of a drive that reads or writes 3 GB/s
   fixed       with expandable_segments:False
   async       with backend:cudaMallocAsync
 
@@ -56,7 +58,9 @@ FLAGS = {
     "peak": "--earlier-peak 20",
     "no-offload": "--host-budget 0",
     "small-host": "--ram 32GiB",
+    "drive": "--disk 200GiB --disk-rate 3GB",
 }
+RAM = TABLE_RAM | {"5060-ti": "64GiB"}
 ALLOCATORS = {"fixed": "expandable_segments:False", "async": "backend:cudaMallocAsync"}
 VARIANTS = (*FLAGS, "shapes", "tight", *ALLOCATORS)
 
@@ -80,6 +84,12 @@ HARDER = (
 GROUPS = {
     "table": [f"{model}@{gpu}" for model in TABLE_MODELS for gpu in TABLE_RAM],
     "longest": [f"{name}+longest" for name in LONGEST],
+    "drive": [
+        "wan-14b-480p@4090+small-host+drive",
+        "wan-14b-480p@3060+small-host+drive",
+        "ltx-2@5060-ti+small-host+drive",
+        "minimax-h3@4090+drive",
+    ],
     "harder": [
         *(name + variant for name in HARDER for variant in ("+shapes", "+peak")),
         "wan-1.3b@4090+no-offload+tight",
@@ -103,10 +113,10 @@ class Case:
 def parse_case(name: str) -> Case:
     cell, *variants = name.split("+")
     model, _, gpu = cell.partition("@")
-    for word, known in ((model, MODELS), (gpu, TABLE_RAM), *((v, VARIANTS) for v in variants)):
+    for word, known in ((model, MODELS), (gpu, RAM), *((v, VARIANTS) for v in variants)):
         if word not in known:
             raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(known)}")
-    flags = [f"--model {MODELS[model]} --lora 32 --gpu {gpu} --ram {TABLE_RAM[gpu]}"]
+    flags = [f"--model {MODELS[model]} --lora 32 --gpu {gpu} --ram {RAM[gpu]}"]
     flags += [FLAGS[variant] for variant in variants if variant in FLAGS]
     if "shapes" in variants:
         flags.append(f"--before {OTHER_CLIPS.get(model, USUAL_OTHER_CLIPS)}")
@@ -115,6 +125,8 @@ def parse_case(name: str) -> Case:
     if name in GROUPS["harder"]:
         ratio = 1 if is_tight else HARDER_RATIO
         return Case(name, gpu, words, allocator, is_tight, HARDER_STEPS, ratio)
+    if name in GROUPS["drive"]:
+        return Case(name, gpu, words, allocator, is_tight, most_ratio=1)
     return Case(name, gpu, words, allocator, is_tight)
 
 
@@ -164,7 +176,10 @@ HEADINGS = (
 def judge(case: Case, result: dict) -> tuple[str, bool]:
     """A row of the table, and whether it passes."""
     if "recoup" not in result:
-        return f"{case.name:38} {result['estimate']['answer']}", "longest" not in case.name
+        return (
+            f"{case.name:38} {result['estimate']['answer']}",
+            "longest" not in case.name and case.name not in GROUPS["drive"],
+        )
     ours, rival, policies = result["recoup"], result["rival"], result["estimate"]["policies"]
     if failure := ours["failure"] or rival["failure"] or ", ".join(result["problems"]):
         return f"{case.name:38} FAILS: {failure}", False
@@ -206,7 +221,7 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="print each step")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases run at once")
     args = parser.parse_args()
-    groups = args.names or map(parse_name, ("table", "longest"))
+    groups = args.names or map(parse_name, ("table", "longest", "drive"))
     cases = [case for group in groups for case in group]
     for headings in HEADINGS:
         print(COLUMNS.format(*headings).rstrip(), flush=True)

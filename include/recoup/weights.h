@@ -191,6 +191,15 @@ RECOUP_API recoup_status recoup_client_plan_weights(recoup_client *client,
                                                     const recoup_weights_request *request,
                                                     bool *streamed, recoup_weights_plan *plan);
 
+/* What decides how much of the weights may lie on a drive. */
+typedef struct recoup_weights_pace {
+    double bytes_per_second; /* of weights, that forward goes through; 0 while no step is known */
+    int64_t tier_bytes;      /* that the inputs of the largest step's calls would take in tiers */
+} recoup_weights_pace;
+
+RECOUP_API recoup_status recoup_client_weights_pace(recoup_client *client,
+                                                    recoup_weights_pace *pace);
+
 /* The floor of its latest step in its budget's terms, if all weights that stay were streamed. */
 RECOUP_API recoup_status recoup_client_streamed_floor(recoup_client *client,
                                                       const recoup_start *start, int64_t *bytes);

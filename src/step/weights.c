@@ -1,5 +1,6 @@
 /* Decides between steps which blocks' weights stay on the device. */
 #include "plan/budget.h"
+#include "plan/problem.h"
 #include "step/learn.h"
 #include "step/request.h"
 
@@ -234,17 +235,46 @@ recoup_status recoup_client_plan_weights(recoup_client *client,
     return status;
 }
 
+/* With RC_RULE_PLANNED, each call keeps the rule of its own policy. */
+static recoup_status plan_floor(const recoup_client *client, rc_trace *trace, rc_rule rule,
+                                rc_plan **plan) {
+    rc_links links = {0};
+    rc_request_for(client->ledger, &trace->profile, &links);
+    for (size_t i = 0; rule != RC_RULE_PLANNED && i < trace->profile.calls.count; i++)
+        trace->profile.calls.at[i].rule = rule;
+    recoup_status status = rc_plan_new(&trace->profile, &links.request, plan);
+    rc_links_clear(&links);
+    return status;
+}
+
+recoup_status recoup_client_weights_pace(recoup_client *client, recoup_weights_pace *pace) {
+    *pace = (recoup_weights_pace){0};
+    rc_trace *trace = largest_trace(client);
+    if (!trace) return RECOUP_OK;
+    rc_learn_times(client->ledger);
+    rc_plan *plan = NULL;
+    RC_TRY(plan_floor(client, trace, RC_RULE_RECOMPUTE_OFFLOAD, &plan));
+    for (size_t i = 0; i < RECOUP_MAX_TIERS; i++) pace->tier_bytes += plan->shown.tier_bytes[i];
+    rc_plan_free(plan);
+    double bytes = 0;
+    double seconds = 0;
+    for (size_t i = 0; i < trace->profile.calls.count; i++) {
+        const rc_call *call = &trace->profile.calls.at[i];
+        if (call->client != client->id) continue;
+        bytes += (double)call->measured.weight_bytes;
+        seconds += call->scale * rc_work_of(&call->program->graph).forward_seconds;
+    }
+    if (seconds > 0) pace->bytes_per_second = bytes / seconds;
+    return RECOUP_OK;
+}
+
 recoup_status recoup_client_streamed_floor(recoup_client *client, const recoup_start *start,
                                            int64_t *bytes) {
     RC_TRY(rc_start_check(start));
     rc_trace *trace = rc_traces_latest(&client->ledger->traces, client->id);
     if (!trace) return rc_fail(RECOUP_INVALID, "there is no floor before a step has finished");
-    rc_links links = {0};
     rc_plan *plan = NULL;
-    rc_request_for(client->ledger, &trace->profile, &links);
-    recoup_status status = rc_plan_new(&trace->profile, &links.request, &plan);
-    rc_links_clear(&links);
-    RC_TRY(status);
+    RC_TRY(plan_floor(client, trace, RC_RULE_PLANNED, &plan));
     recoup_start lighter = *start;
     int64_t slot_bytes = 0;
     for (size_t i = 0; i < client->blocks.count; i++) {

@@ -63,6 +63,9 @@ static void disk_refresh(recoup_tier *tier) {
     const rc_file *file = ((disk_tier *)tier)->file;
     size_t limit_bytes = rc_file_limit_bytes(file);
     tier->capacity_bytes = RC_MIN(tier->capacity_bytes, limit_bytes);
+    /* Weights on a GPU's drive keep it busy, and unlike values they do not wear it. */
+    if (!((disk_tier *)tier)->porter->shares_compute)
+        tier->scarce_bytes = tier->aside_bytes ? tier->capacity_bytes : 0;
     tier->buffered = rc_file_is_buffered(file);
 }
 

@@ -10,6 +10,7 @@
 #include "weights/fetch.h"
 
 #include "store/clock.h"
+#include "weights/pages.h"
 
 #include <stdio.h>
 #include <time.h>
@@ -69,33 +70,68 @@ static recoup_status stage_piece(rc_fetcher *self, recoup_home *home, size_t ind
     return record_here(cuda, &self->staged[buffer], self->stream);
 }
 
-static recoup_status copy_member(rc_fetch *fetch, rc_member member) {
-    rc_fetcher *self = fetch->fetcher;
+/* How far the copies of a group have come. */
+typedef struct progress {
+    size_t staged_bytes, pinned_bytes;
+    size_t member, member_bytes; /* the next of the pinned homes, and what is queued of it */
+} progress;
+
+/* Queues pinned homes until `bytes` of them are. */
+static recoup_status copy_pinned(const rc_fetch *fetch, progress *done, size_t bytes) {
+    const rc_fetcher *self = fetch->fetcher;
+    while (done->pinned_bytes < bytes) {
+        rc_member member = fetch->group->members[done->member];
+        size_t at = done->member_bytes;
+        size_t left_bytes = member.home->kind == RC_HOME_PINNED ? member.home->bytes - at : 0;
+        size_t part_bytes = RC_MIN(left_bytes, bytes - done->pinned_bytes);
+        if (part_bytes)
+            RC_TRY(rc_cuda_copy(&self->cuda, RC_IN, member.home->data + at,
+                                fetch->memory + member.offset + at, part_bytes, self->stream));
+        done->pinned_bytes += part_bytes;
+        done->member += part_bytes == left_bytes;
+        done->member_bytes = part_bytes == left_bytes ? 0 : at + part_bytes;
+    }
+    return RECOUP_OK;
+}
+
+/* On CUDA each piece takes its share of the pinned homes along, which then cross the link while
+ * the next piece is read. */
+static recoup_status read_member(rc_fetch *fetch, rc_member member, progress *done) {
+    const recoup_group *group = fetch->group;
+    size_t pinned_bytes = group->weight_bytes - group->unpinned_bytes;
     recoup_home *home = member.home;
     char *place = fetch->memory + member.offset;
-    if (self->is_cuda && home->kind == RC_HOME_PINNED)
-        return rc_cuda_copy(&self->cuda, RC_IN, home->data, place, home->bytes, self->stream);
     uint64_t checksum = 0;
     for (size_t i = 0; i < rc_home_piece_count(home); i++) {
         if (atomic_load(&fetch->is_called_off))
             return rc_fail(RECOUP_HOST, "the transfer was called off");
-        if (self->is_cuda)
-            RC_TRY(stage_piece(self, home, i, place, &checksum));
-        else
-            RC_TRY(rc_home_read(home, i, place - home->lead_bytes + rc_home_piece(home, i).at,
-                                &checksum));
+        rc_piece piece = rc_home_piece(home, i);
+        if (!fetch->fetcher->is_cuda) {
+            RC_TRY(rc_home_read(home, i, place - home->lead_bytes + piece.at, &checksum));
+            continue;
+        }
+        RC_TRY(stage_piece(fetch->fetcher, home, i, place, &checksum));
+        done->staged_bytes += piece.bytes;
+        double share = (double)done->staged_bytes / (double)group->unpinned_bytes;
+        RC_TRY(copy_pinned(fetch, done,
+                           rc_round_down((size_t)(share * (double)pinned_bytes), rc_page_bytes())));
     }
     return RECOUP_OK;
 }
 
 static recoup_status copy_members(rc_fetch *fetch) {
+    const recoup_group *group = fetch->group;
+    bool is_cuda = fetch->fetcher->is_cuda;
     double start_seconds = rc_now_seconds();
     double start_cpu_seconds = thread_cpu_seconds();
-    for (size_t i = 0; i < fetch->group->count; i++)
-        RC_TRY(copy_member(fetch, fetch->group->members[i]));
+    progress done = {0};
+    for (size_t i = 0; i < group->count; i++)
+        if (!is_cuda || group->members[i].home->kind != RC_HOME_PINNED)
+            RC_TRY(read_member(fetch, group->members[i], &done));
     fetch->seconds = rc_now_seconds() - start_seconds;
-    fetch->cpu_seconds = fetch->fetcher->is_cuda ? 0 : thread_cpu_seconds() - start_cpu_seconds;
-    return RECOUP_OK;
+    fetch->cpu_seconds = is_cuda ? 0 : thread_cpu_seconds() - start_cpu_seconds;
+    return is_cuda ? copy_pinned(fetch, &done, group->weight_bytes - group->unpinned_bytes)
+                   : RECOUP_OK;
 }
 
 static recoup_status queue_members(rc_fetch *fetch) {
@@ -104,7 +140,7 @@ static recoup_status queue_members(rc_fetch *fetch) {
     if (fetch->released) RC_TRY(RC_CUDA(cuda, cuStreamWaitEvent, self->stream, fetch->released, 0));
     RC_TRY(RC_CUDA(cuda, cuStreamWaitEvent, self->stream, fetch->claimed, 0));
     /* Staging would wait for it anyway, and then seem to be that much slower. */
-    if (!fetch->group->is_pinned) RC_TRY(RC_CUDA(cuda, cuEventSynchronize, fetch->claimed));
+    if (fetch->group->unpinned_bytes) RC_TRY(RC_CUDA(cuda, cuEventSynchronize, fetch->claimed));
     RC_TRY(copy_members(fetch));
     return RC_CUDA(cuda, cuEventRecord, fetch->filled, self->stream);
 }
@@ -160,8 +196,8 @@ static void await_worker(rc_fetch *fetch) {
     rc_fetcher *fetcher = fetch->fetcher;
     rc_worker_await(fetcher->worker, &fetch->job);
     fetch->is_running = false;
-    if (fetch->status == RECOUP_OK && !fetch->group->is_pinned)
-        rc_gauge_observe(&fetcher->gauge, fetch->group->weight_bytes, fetch->seconds,
+    if (fetch->status == RECOUP_OK)
+        rc_gauge_observe(&fetcher->gauge, fetch->group->unpinned_bytes, fetch->seconds,
                          fetch->cpu_seconds);
 }
 

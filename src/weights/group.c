@@ -16,7 +16,6 @@ recoup_status rc_group_new(recoup_home *const *homes, size_t count, bool for_cpu
         return rc_no_memory();
     }
     made->count = count;
-    made->is_pinned = true;
     size_t unit = for_cpu ? rc_page_bytes() : DEVICE_ALIGNMENT_BYTES;
     for (size_t i = 0; i < count; i++) {
         recoup_home *home = rc_home_retain(homes[i]);
@@ -24,7 +23,7 @@ recoup_status rc_group_new(recoup_home *const *homes, size_t count, bool for_cpu
         made->members[i] = (rc_member){home, offset};
         made->room_bytes = rc_round_up(offset + home->bytes, unit);
         made->weight_bytes += home->bytes;
-        made->is_pinned &= home->kind == RC_HOME_PINNED;
+        if (home->kind != RC_HOME_PINNED) made->unpinned_bytes += home->bytes;
     }
     *group = made;
     return RECOUP_OK;

@@ -13,9 +13,8 @@ struct recoup_group {
     recoup_window *window;
     rc_member *members;
     size_t count;
-    size_t room_bytes, weight_bytes;
+    size_t room_bytes, weight_bytes, unpinned_bytes;
     uint64_t fetched_bytes;
-    bool is_pinned;        /* all of it */
     recoup_group *next[2]; /* what is likely to be taken after it, by recoup_direction */
 };
 

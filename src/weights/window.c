@@ -192,8 +192,8 @@ recoup_status recoup_window_give_back(recoup_window *window, size_t slot_index, 
     slot *self = window->slots.at[slot_index];
     self->takers--;
     RC_TRY(rc_fetch_release(&self->fetch, stream));
-    if (!self->group || self->group != window->latest) return RECOUP_OK;
-    return look_ahead(window, self->group->next[window->direction], window->direction, stream);
+    if (!window->latest) return RECOUP_OK;
+    return look_ahead(window, window->latest->next[window->direction], window->direction, stream);
 }
 
 recoup_status recoup_window_end_pass(recoup_window *window) {

@@ -91,6 +91,17 @@ def test_the_answer_comes_first_with_a_line_that_apply_takes(config):
     assert tight["answer"].endswith('recoup.apply(model, device="cuda", budget="4.5GiB")')
 
 
+def test_a_drive_takes_the_weights_that_ram_has_no_room_for(config):
+    job = (config(**WIDE), "--lora", 8, "--gpu", "3060-4GB", "--ram", "3GiB", "--disk")
+    assert not estimate(*job, "1GiB")["policies"]["auto"]["fits"]
+    usual, slow = estimate(*job, "20GiB"), estimate(*job, "20GiB", "--disk-rate", "300MB/s")
+    auto = usual["policies"]["auto"]
+    assert auto["fits"] and 0 < auto["host_bytes"] <= 2.25 * GIB
+    assert 5 * GIB < usual["disk_bytes"] < usual["weights_bytes"]
+    assert usual["answer"].endswith('device="cuda", offload_dir="scratch", disk_budget="20GiB")')
+    assert slow["policies"]["auto"]["seconds"] > 5 * auto["seconds"]
+
+
 @pytest.mark.parametrize(
     ("argv", "flags"),
     [
@@ -101,7 +112,7 @@ def test_the_answer_comes_first_with_a_line_that_apply_takes(config):
         ),
         (
             "--lora 8 --size 64x64 --frames 1 --gpu 3060-4GB --ram 2GiB",
-            {"--quantize", "--ram", "--gpu"},
+            {"--quantize", "--ram", "--disk", "--gpu"},
         ),
         ("--size 64x64 --frames 1 --gpu 3090-21GB", {"--optimizer", "--ranks", "--lora", "--gpu"}),
     ],
@@ -179,6 +190,9 @@ def test_a_wrong_config_is_refused(settings, cause, config):
         (["--quantize", "nf4"], "Add --lora"),
         (["--quantize", "int3", "--lora", "4"], "Choose from: fp8"),
         (["--ram", "64"], "64GiB"),
+        (["--disk", "200"], "GiB"),
+        (["--disk-rate", "3GB"], "Add --disk"),
+        (["--disk", "1GiB", "--disk-rate", "0"], "above zero"),
         (["--gpu", "NVIDIA GeForce RTX 4090 Laptop GPU"], "neither a known GPU"),
         (["--dtype", "int3"], "Choose from: bf16"),
         (["--tflops", "nan"], "above zero"),

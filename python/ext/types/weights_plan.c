@@ -95,6 +95,17 @@ static PyObject *plan_weights(PyObject *module, PyObject *args) {
     return result;
 }
 
+/* weights_pace(client) returns (bytes per second, tier bytes) */
+static PyObject *weights_pace(PyObject *module, PyObject *args) {
+    (void)module;
+    Client *client = NULL;
+    recoup_weights_pace pace;
+    if (!PyArg_ParseTuple(args, "O!", binding.Client, &client) || client_enter(client) < 0 ||
+        ledger_leave(client->ledger, recoup_client_weights_pace(client->client, &pace)) < 0)
+        return NULL;
+    return Py_BuildValue("dL", pace.bytes_per_second, (long long)pace.tier_bytes);
+}
+
 /* streamed_floor(client, start) */
 static PyObject *streamed_floor(PyObject *module, PyObject *args) {
     (void)module;
@@ -113,6 +124,7 @@ int add_weight_plan_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"set_weights", set_weights, METH_VARARGS, "Tells a client which weights are streamed."},
         {"plan_weights", plan_weights, METH_VARARGS, "Asks it which should be."},
+        {"weights_pace", weights_pace, METH_VARARGS, "How fast its forward uses them."},
         {"streamed_floor", streamed_floor, METH_VARARGS, "Its floor if all of them were."},
         {0}};
     return PyModule_AddFunctions(module, functions);

@@ -10,6 +10,8 @@ from torch import Tensor
 from .. import _engine
 from .._pytorch import moving, private, trees
 from .._weights import survey
+from .._weights.drive import Rates
+from .._weights.homes import Kind
 from .._weights.model import DEFAULT_SLOTS, ModelWeights
 from ..settings import Budget
 from .client import BUDGET_KINDS, Client, Needs
@@ -25,6 +27,8 @@ _MEASURED_STEPS = 2
 _ROOM_TOLERANCE = 0.02
 #: Inputs that are this much larger than any before make a larger step.
 _GROWTH_TOLERANCE = 1.02
+#: A smaller change of the share of the weights that lies in RAM is not worth moving them.
+_SHARE_TOLERANCE = 0.03
 #: What is left of the room for weights and values, each time that a step has run out of memory.
 _RETREAT = 0.9
 
@@ -56,6 +60,8 @@ class Placement:
         self._failures_at_end: int | None = None
         #: The most that may stay, once something has needed the room between steps.
         self._most_staying_bytes: int | None = None
+        #: Known once weights have been split between RAM and a drive.
+        self._rates: Rates | None = None
         _placements.add(self)
 
     def set_budget(self, budget: Budget) -> None:
@@ -88,12 +94,19 @@ class Placement:
         with window.lock:
             about = window.native.describe()
         rate, latency, compute = (about[key] for key in _LINK_KEYS)
-        return rate, latency, compute
+        ram_rate = self._rates.ram if self._rates else _PINNED_LINK[0]
+        return Rates(ram_rate, rate).mixed(self._share_of(Kind.PINNED)), latency, compute
 
     def are_pinned(self) -> bool:
         weights = self.weights
         on_gpu = weights.device is not None and not weights.device.is_host
-        return on_gpu and all(block.is_pinned for block in weights.blocks)
+        return on_gpu and self._share_of(Kind.PINNED, otherwise=1) == 1
+
+    def _share_of(self, kind: Kind, otherwise: float = 0) -> float:
+        """Of the streamed bytes, those with such homes."""
+        homes = [home for block in self.weights.blocks for home in block.homes]
+        count = sum(home.bytes for home in homes if home.kind is kind)
+        return count / sum(home.bytes for home in homes) if homes else otherwise
 
     # --- Around a step ---
 
@@ -117,6 +130,7 @@ class Placement:
                 other._give_way(needed=False)  # Nothing is known of this model's steps yet.
         elif self._wants_plan(client):
             self._measure()
+            self._split(client)
             if self._is_free_to_choose():
                 self._plan(client, needs)
         if self._wants_least() and self.weights and not self.weights.is_watched:
@@ -248,6 +262,32 @@ class Placement:
             return False
         self._planned_steps, self._is_due, self._room_bytes = self._steps, False, None
         return True
+
+    def _split(self, client: Client) -> None:
+        """Chooses how much of the streamed weights lies in RAM, if some are on a GPU's drive."""
+        weights, homes, window = self.weights, self.weights.homes, self.weights.window
+        if homes is None or window is None or window.is_inherited:
+            return
+        if (homes.ram_share is None and not self._share_of(Kind.DISK)) or not (
+            ram := homes.ram_link()
+        ):
+            return
+        self._tell(client)
+        forward_rate, values_bytes = _engine.weights_pace(client.native)
+        with window.lock:
+            drive_rate = window.native.describe()["in_bytes_per_second"]
+        if self._rates and self._share_of(Kind.PAGEABLE):  # Their fetches are measured too.
+            drive_rate = self._rates.drive
+        self._rates = Rates(ram["in_bytes_per_second"], drive_rate)
+        if not forward_rate:
+            return
+        streamed_bytes = sum(block.streamed_bytes for block in weights.blocks)
+        own_bytes = streamed_bytes * (1 - self._share_of(Kind.DISK))
+        room_bytes = ram["capacity_bytes"] + own_bytes - values_bytes * self._growth()
+        share = self._rates.ram_share(forward_rate, streamed_bytes, int(room_bytes))
+        if homes.ram_share is None or abs(share - homes.ram_share) > _SHARE_TOLERANCE:
+            homes.ram_share, self._told = share, None
+            weights.arrange(afresh=True)
 
     def _plan(self, client: Client, needs: Needs) -> None:
         weights = self.weights

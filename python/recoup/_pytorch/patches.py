@@ -40,6 +40,8 @@ TABLE = {
     "expandable segments": ("ordinary segments lose GiB to gaps", _ON_GPU),
     "torch.nn.Parameter.data": ("a write through it moves no version counter", _STREAMED),
     "torch.nn.Parameter.__deepcopy__": ("the copy may not fit on the device", _STREAMED),
+    "torch.nn.Parameter.__new__": ("it refuses a weight that is fetched on a touch", _STREAMED),
+    "triton.runtime.jit.JITFunction.run": ("a kernel cannot reach an unpinned home", _STREAMED),
     "torch.distributed._broadcast_coalesced": ("DDP writes to weights from C++", _STREAMED),
     "torch.distributed.ProcessGroup.broadcast": ("so does DeepSpeed", _STREAMED),
     "torch.nn.Module._apply": ("a model may be moved before it is checkpointed", _RUN),

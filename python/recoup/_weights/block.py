@@ -17,9 +17,10 @@ from .._devices.device import Device
 from .._pytorch import moving, private, trees
 from ..errors import RecoupError
 from . import touch
+from .fingerprints import Fingerprints
 from .homes import Home, Homes, Kind, has_spare_ram, home_of, is_exported
 from .survey import Frozen, all_parts, storages_of
-from .weight import Weight, note_writes
+from .weight import Weight
 from .window import Taken, Window
 
 
@@ -38,6 +39,8 @@ class BlockWeights:
         self._offsets: Sequence[int] = ()
         self._taken: Taken | None = None
         self._is_in_backward = False
+        #: Whether some of its weights are in their first turn, which shows if its kernels write.
+        self._is_first_turn = False
         self._forward_lock = threading.RLock()
         self._forward_thread = 0
         #: Tensors that have turned out not to be weights that can come and go.
@@ -74,10 +77,6 @@ class BlockWeights:
     def homes(self) -> list[Home]:
         return [weight.home for weight in self._weights]
 
-    @property
-    def is_pinned(self) -> bool:
-        return all(weight.home.kind is Kind.PINNED for weight in self._weights)
-
     # --- Asked by the tape ---
 
     def tensors(self) -> list[Tensor]:
@@ -97,6 +96,7 @@ class BlockWeights:
         if private.backward_pass() < 0:
             return
         with window.lock:
+            window.settle()
             window.turn_backward_to(None)
             if forward_pass not in (None, window.passes):
                 window.native.forget_earlier()
@@ -166,6 +166,7 @@ class BlockWeights:
             )
         in_backward = private.backward_pass() >= 0
         with window.lock, moving.unseen():
+            window.settle_for(self)
             self._taken = taken = self._taken or window.new_taken()
             is_nested = bool(taken)
             if not is_nested and sum(weight.was_written_at_home() for weight in self._weights):
@@ -182,20 +183,52 @@ class BlockWeights:
                     weight.show(start + offset, in_backward=in_backward)
                 else:
                     self.is_swapped |= not (weight.is_written or in_backward)
+            new = [w for w in self._weights if w.home.slot_address and w.checksum is None]
+            checksums = Fingerprints([w.storage for w in new], device.device).read() if new else []
+            for weight, checksum in zip(new, checksums, strict=True):
+                weight.checksum = checksum
+            self._is_first_turn = bool(new)
 
     @private.untraced
     def _leave(self, window: Window, uses: int) -> None:
         """Ends all but that many uses."""
         with window.lock, moving.unseen():
-            if not uses:
-                note_writes(self._weights)
-                for weight in self._weights:
-                    weight.hide()
-                self.staying |= {id(w.tensor): w.tensor for w in self._weights if w.is_written}
             taken = self._taken
-            while taken and len(taken) > uses:
-                window.native.give_back(taken, window.device.stream())
-            self._taken = taken or None
+            if uses:
+                window.give_back(taken or Taken(), uses, window.device.stream())
+                return
+            window.settle()
+            if taken:
+                self._end_turn(window, taken)
+            self._taken = None
+
+    def _end_turn(self, window: Window, taken: Taken) -> None:
+        """The weights point home at once. The slot is kept until their checksums have been read,
+        so that a write which only those show can still be fetched from there."""
+        found = [(w, w.home.slot_address, w.end_turn()) for w in self._weights]
+        turns = [
+            (weight, address, storage) for weight, address, storage in found if storage is not None
+        ]
+        fingerprints = Fingerprints([storage for *_, storage in turns], window.device.device)
+        for number, (weight, _, storage) in enumerate(turns):
+            if storage is not weight.storage:  # `hide` is about to free that storage.
+                weight.is_written = fingerprints.read()[number] != weight.checksum
+        unread = [(n, w, address) for n, (w, address, s) in enumerate(turns) if s is w.storage]
+
+        def settle() -> None:
+            with moving.unseen():
+                for number, weight, address in unread if taken else ():
+                    weight.keep_hidden_write(address, fingerprints.read()[number])
+            if any(weight.is_written for weight in self._weights):
+                window.device.synchronize()  # They have been copied out of the slot since.
+            self.staying |= {id(w.tensor): w.tensor for w in self._weights if w.is_written}
+            window.give_back(taken, 0, fingerprints.stream())
+
+        for weight in self._weights:
+            weight.hide()
+        window.unsettled = self, settle
+        if self._is_first_turn or window.device.is_host or self.gatherers:
+            window.settle()
 
     @private.untraced
     def _prepare_backward(self, window: Window, result: Any, first_number: int) -> None:
@@ -237,12 +270,18 @@ class BlockWeights:
         with moving.unseen():
             earlier = {id(w.tensor): w for w in self._weights if w.is_at_home}
             weights: dict[int, Weight | None] = {}
+            for_ram = homes.choose_for_ram([t for parameter in frozen for t in parameter.tensors])
             for parameter in frozen:
                 for tensor in (t for t in parameter.tensors if t.device == device.device):
                     views = [view for view, base in parameter.views if base is tensor]
                     relatives = [parameter.parameter, *parameter.wrappers, *views]
-                    key = id(tensor)
-                    weights[key] = earlier.get(key) or Weight.of(tensor, relatives, homes)
+                    weight, in_ram = earlier.get(id(tensor)), id(tensor) in for_ram
+                    if weight and homes.should_move(weight.home, in_ram=in_ram):
+                        weight.home.give_up(weight.storage)
+                        weight = None
+                    weights[id(tensor)] = weight or Weight.of(
+                        tensor, relatives, homes, in_ram=in_ram
+                    )
             self._set([weight for weight in weights.values() if weight is not None])
             parts, streamed = all_parts(self.module), set(self.homes)
             for storage in storages_of(parts):

@@ -6,18 +6,17 @@ not, which for homes in files would take RAM. So their two entry points go throu
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from .._pytorch import moving
+from .._pytorch import moving, patches
 from . import touch
 
 
-@functools.cache
-def watch() -> None:
+@patches.shared
+def watch(changes: patches.Patches) -> None:
     """All ranks must call this alike, whichever blocks each of them streams."""
     if not dist.is_available():
         return
@@ -31,5 +30,8 @@ def watch() -> None:
                 touch.call(coalesced, group, tensors[first:end], bucket_bytes, src)
                 first, count = end, 0
 
-    setattr(dist, moving.BROADCAST, in_buckets)
-    dist.ProcessGroup.broadcast = lambda *args, **kwargs: touch.call(single, *args, **kwargs)  # type: ignore[method-assign]
+    def broadcast(*args: Any, **kwargs: Any) -> Any:
+        return touch.call(single, *args, **kwargs)
+
+    changes.wrap(f"torch.distributed.{moving.BROADCAST}", lambda _: in_buckets)
+    changes.wrap("torch.distributed.ProcessGroup.broadcast", lambda _: broadcast)

@@ -11,6 +11,7 @@ import enum
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -54,6 +55,8 @@ class Home:
         self.memory: object = None
         #: Whether the device's kernels can use `address`. A GPU reaches only pinned memory.
         self.is_reachable = True
+        #: If not, the changes to PyTorch and Triton that fetching the weight on a touch takes.
+        self.patches: object = None
         #: Of the weight's copies on the device: in a slot, and for a use outside its block.
         self.slot_address = self.copy_address = 0
         self.copy: Callable[[], object] = lambda: None
@@ -150,6 +153,10 @@ class Homes:
         self._has_disk_failed = False
         #: Whether the weights were in RAM before they moved to the GPU, and so have room there.
         self._came_from_ram = False
+        #: Of a model that is about to move to the GPU, until its first block has.
+        self.coming_bytes = 0
+        #: How much of each block lies in RAM, the rest being on the drive. None for all that fits.
+        self.ram_share: float | None = None
 
     def note_origin(self, sources: Sequence[UntypedStorage]) -> None:
         """Of a block that has just been copied to the GPU from these storages on the host."""
@@ -160,6 +167,32 @@ class Homes:
         self._came_from_ram = 2 * sum(n for _, n in mapped) < sum(n for _, n in spans)
         if self._folder is None and not (self._came_from_ram and self._may_use_ram):
             self._folder = folder_on_disk()
+        count, self.coming_bytes = self.coming_bytes, 0
+        if count and self._folder is not None and (link := self.ram_link()):
+            # Nothing is known of the step yet, whose values may need most of the RAM.
+            freed_bytes = count * (self._came_from_ram and self._settings.host_budget is None)
+            if count > link["capacity_bytes"] - link["scarce_bytes"] + freed_bytes // 2:
+                self.ram_share = 0.0
+
+    def ram_link(self) -> dict[str, Any] | None:
+        """The host's tier as it describes itself, if homes may be in RAM."""
+        is_allowed = self._may_use_ram and self._settings.host_budget != 0
+        return self._tier(None).native.describe() if is_allowed else None
+
+    def choose_for_ram(self, tensors: Sequence[Tensor]) -> set[int]:
+        """The `id`s of those of a block's tensors that come nearest to `ram_share` of it."""
+        chosen, left_bytes = set(), (self.ram_share or 0) * sum(map(span_bytes, tensors))
+        for tensor in sorted(tensors, key=span_bytes, reverse=True):
+            if span_bytes(tensor) <= left_bytes:
+                chosen.add(id(tensor))
+                left_bytes -= span_bytes(tensor)
+        return chosen
+
+    def should_move(self, home: Home, *, in_ram: bool) -> bool:
+        """Whether the home is not where `ram_share` wants it, and there is room there."""
+        if self.ram_share is None or home.is_in_file != in_ram:
+            return False
+        return self._take_ram(home.bytes) if in_ram else self._take_disk(home.bytes) is not None
 
     def begin_block(self) -> None:
         """Each block has a file of its own, whose room comes back when the block leaves it."""
@@ -185,7 +218,7 @@ class Homes:
         streamed_bytes = sum(home.bytes for home in _living if home.maker() is self)
         return not self._device.is_host and 2 * streamed_bytes > self._device.room().free_bytes
 
-    def make(self, data: Tensor) -> Home | None:
+    def make(self, data: Tensor, *, in_ram: bool) -> Home | None:
         """A home with the bytes of `data`, a tensor on the device; None if there is no room."""
         count = span_bytes(data)
         if checkpoint := self._find_checkpoint(data):
@@ -196,9 +229,10 @@ class Homes:
         if storage.nbytes() != count or is_exported(storage):
             return None
         source = storages.bytes_of(storage)
-        if self._may_use_ram and self._take_ram(count):
-            return self._pinned(source) or self._pageable(source, self._charged_tier())
-        home = self._on_disk(source)
+        if in_ram or self.ram_share is None:
+            home = self._in_ram(source) or self._on_disk(source)
+        else:
+            home = self._on_disk(source) or self._in_ram(source)
         if home is None and self._may_use_ram and self._came_from_ram:
             return self._pageable(source, None)
         return home
@@ -234,13 +268,18 @@ class Homes:
     def _charged_tier(self) -> Tier | None:
         """The default budget is a share of free RAM, so weights from RAM are not charged."""
         is_free = self._came_from_ram and self._settings.host_budget is None
-        return None if is_free else self._tier(None)
+        return None if is_free and self.ram_share is None else self._tier(None)
 
     def _take_ram(self, count: int) -> bool:
-        if self._settings.host_budget == 0 or not has_spare_ram(count):
+        if not self._may_use_ram or self._settings.host_budget == 0 or not has_spare_ram(count):
             return False
         tier = self._charged_tier()
         return tier is None or tier.native.set_aside(_taken_bytes(tier) + count)
+
+    def _in_ram(self, source: Tensor) -> Home | None:
+        if not self._take_ram(len(source)):
+            return None
+        return self._pinned(source) or self._pageable(source, self._charged_tier())
 
     def _pinned(self, source: Tensor) -> Home | None:
         if not self._may_pin:

@@ -167,6 +167,8 @@ class ModelWeights:
             self._depth -= 1
             if is_direct and number == len(self.blocks) - 1:
                 self._end_pass()
+            elif is_direct and self.window is not None:  # Anything may come next.
+                self.window.settle()
 
     @private.untraced
     def _begin_pass(self) -> None:
@@ -182,7 +184,7 @@ class ModelWeights:
                 window.end_backward()
                 for block in self.blocks:
                     block.end_uses()
-                window.native.end_pass()  # Of a model around this one, which may fetch for it.
+                window.end_pass()  # Of a model around this one, which may fetch for it.
                 window.passes += 1
         if self and self._watched is None:
             self.arrange(afresh=self._has_changed(outline))
@@ -199,8 +201,7 @@ class ModelWeights:
             if swappers.are_absent(frozen) or swappers.storage_ids(frozen) != storage_ids:
                 self._leave_to(swappers.UNKNOWN)
         if self.window is not None and not self.window.is_inherited:
-            with self.window.lock:
-                self.window.native.end_pass()
+            self.window.end_pass()
             self._guard_views()
 
     def _guard_views(self) -> list[torch.UntypedStorage]:
@@ -290,6 +291,7 @@ class ModelWeights:
         turns = sorted(range(len(self.blocks)), key=lambda number: not self.choice[number])
         with window.lock:
             try:
+                window.settle()
                 if not any(self.choice):
                     window.set_need(self, 0, 0)
                 for number in turns:
@@ -331,6 +333,7 @@ class ModelWeights:
         if earlier is None or earlier is block or earlier.is_in_use:
             return
         with window.lock:
+            window.settle()
             homes.begin_block()
             earlier.follow_data(homes)
             homes.write_again(earlier.homes)
@@ -392,7 +395,7 @@ class ModelWeights:
             return
         with window.lock:
             window.end_backward()
-            window.native.end_pass()
+            window.end_pass()
             for block in self.blocks:
                 block.let_go(into_memory=into_memory)
             window.set_need(self, 0, 0)

@@ -32,8 +32,7 @@ class Moves:
         #: The move that is under way, which reaches one block after another.
         self._convert: Convert | None = None
         self._is_asked = self._is_whole = self._awaits_freezing = False
-        if weights.settings.weights == "stream":
-            broadcasts.watch()
+        self._patches = broadcasts.watch() if weights.settings.weights == "stream" else None
 
     def to(self, device: Device) -> None:
         """For `device=`. Nothing is known of the step yet, so no block stays."""
@@ -103,7 +102,10 @@ class Moves:
             if is_wanted or not _fits(model, device, _FITTING_SHARE):
                 weights.stream_all()
                 weights.is_planned = True
-            broadcasts.watch()
+                if weights.homes is not None:
+                    frozen_bytes = sum(map(survey.bytes_of, weights.find()))
+                    weights.homes.coming_bytes = frozen_bytes or _away_bytes(model, device)
+            self._patches = broadcasts.watch()
 
     def undo(self) -> None:
         """Leaves all of the model on one device: where it trains if it fits, else on the host."""

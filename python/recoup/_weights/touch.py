@@ -14,6 +14,7 @@ import functools
 import gc
 import inspect
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import copy as _shallow_copy
 from typing import Any
@@ -22,11 +23,12 @@ from weakref import ref
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._pytorch import moving, private, storages, trees
+from .._pytorch import moving, patches, private, storages, trees
 from .homes import Home, Kind, home_of
 from .survey import parts_of, storages_of
 
 _OWN_CLASS = "_recoup_own_class"
+_TRITON = "triton.runtime.jit"
 #: These read no values, so they need no copy. Leaving one out would only cost time.
 _WITHOUT_VALUES = re.compile(
     "__get__|__set__|__len__|__hash__|data_ptr|detach|dim|element_size|get_device|is_complex|"
@@ -63,8 +65,10 @@ def guard(tensors: Iterable[Tensor]) -> None:
     with private.no_torch_function():
         for tensor in tensors:
             own = vars(type(tensor)).get(_OWN_CLASS, type(tensor))
-            is_away = not all(home.is_reachable for home in _homes_in(tensor))
-            tensor.__class__ = _guarded(own) if is_away else own
+            away = [home for home in _homes_in(tensor) if not home.is_reachable]
+            tensor.__class__ = _guarded(own) if away else own
+            for home in away:
+                home.patches = _wrap_new_parameter(), _TRITON in sys.modules and _wrap_triton()
 
 
 def unguard(tensors: Iterable[Tensor]) -> None:
@@ -191,6 +195,31 @@ def _torch_function(
         name in _CONVERSIONS and _changes_nothing(function, args, kwargs)
     )
     return _call(function, args, kwargs, needs_values=not is_idle)
+
+
+def _with_guards(plain: Callable[..., Any], *, needs_values: bool) -> Callable[..., Any]:
+    """For a function that takes tensors without asking for their `__torch_function__`."""
+
+    @functools.wraps(plain)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if any(map(is_guarded, (*args, *kwargs.values()))):
+            return _call(plain, args, kwargs, needs_values=needs_values)
+        return plain(*args, **kwargs)
+
+    return wrapper
+
+
+@patches.shared
+def _wrap_new_parameter(changes: patches.Patches) -> None:
+    changes.wrap(
+        "torch.nn.Parameter.__new__",
+        lambda plain: staticmethod(_with_guards(plain.__func__, needs_values=False)),
+    )
+
+
+@patches.shared
+def _wrap_triton(changes: patches.Patches) -> None:
+    changes.wrap(f"{_TRITON}.JITFunction.run", functools.partial(_with_guards, needs_values=True))
 
 
 def _call_method(self: Tensor, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._pytorch import checksums, moving, private, storages
+from .._pytorch import moving, patches, private, storages
 from . import touch
 from .homes import Home, Homes, home_of
 from .survey import span_bytes
@@ -27,23 +26,28 @@ class Weight:
         #: Shares its version with all that the parameter's `.data` has returned.
         self.data_version = torch.empty(0, device="cpu")
         self._versions = self._count_writes()
-        self._guarded_viewers = self._own_viewers = sum(
+        self._guarded_viewers = sum(
             not moving.is_wrapper(t) and t.untyped_storage() is self.storage for t in self._family
         )
-        self._checksum: Tensor | None = None
-        #: Such as the values of a `state_dict`, which a hook in backward might write to.
-        self._program_has_views = False
+        #: Of its bytes in its latest turn. None before the first, and after a counted write.
+        self.checksum: int | None = None
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
         touch.guard(self._family)
-        _wrap_parameters()
+        self._patches = _wrap_parameters()
         _by_tensor[id(tensor)] = self
 
     @staticmethod
-    def of(tensor: Tensor, relatives: list[Tensor], homes: Homes | None) -> Weight | None:
+    def of(
+        tensor: Tensor, relatives: list[Tensor], homes: Homes | None, *, in_ram: bool = False
+    ) -> Weight | None:
         """Sends the tensor home, unless it is there already. None if there is no room."""
         home = home_of(tensor.untyped_storage())
-        if home is None and homes is not None and (home := homes.make(tensor)) is not None:
+        if (
+            home is None
+            and homes is not None
+            and (home := homes.make(tensor, in_ram=in_ram)) is not None
+        ):
             if tensor.untyped_storage().nbytes() != home.bytes:  # A part of a checkpoint's mapping.
                 tensor.data = _laid_out(home.on_host().untyped_storage(), _layout(tensor), 0)
             home.take_in(tensor.untyped_storage())
@@ -63,6 +67,8 @@ class Weight:
     def was_written_at_home(self) -> bool:
         """Since this was last asked, as far as PyTorch counts writes."""
         earlier, self._versions = self._versions, self._count_writes()
+        if earlier != self._versions:
+            self.checksum = None
         return earlier != self._versions
 
     def has_unguarded_views(self) -> bool:
@@ -71,33 +77,46 @@ class Weight:
         return self._guarded_viewers > earlier and not self.home.is_reachable
 
     def show(self, address: int, *, in_backward: bool) -> None:
-        home = self.home
         if not in_backward:
-            viewers = moving.viewer_count(self.storage)
-            self._program_has_views = viewers > self._own_viewers
-            self._guarded_viewers = min(self._guarded_viewers, viewers)
+            self._guarded_viewers = min(self._guarded_viewers, moving.viewer_count(self.storage))
         self._point(address)
-        if not home.is_reachable:
+        if not self.home.is_reachable:
             touch.unguard(self._family)
-        # A write through a pointer, or through the `.data` of a view, shows only in the bytes.
-        self._checksum = self._sum() if self._program_has_views or not in_backward else None
 
-    def compare(self) -> Tensor | None:
-        """Whether it has changed in its turn, as a flag on the device. None if that is known."""
+    def end_turn(self) -> torch.UntypedStorage | None:
+        """Returns the storage whose checksum tells if the weight has changed, unless that is known.
+
+        A write through a pointer, or through the `.data` of a view, shows only in the bytes.
+        """
         if not self.home.slot_address or home_of(self.storage) is not self.home:
             return None
         self.is_written |= self.was_written_at_home()
-        if self._has_own_data():
-            return None if self._checksum is None else (self._sum() != self._checksum).any()
-        # Layerwise casting turns a weight into the compute dtype and back, with the same result.
-        tensor, other = self.tensor, self.tensor.untyped_storage()
-        if _layout(tensor) != self._layout or other.nbytes() != self.home.bytes or home_of(other):
-            self.is_written = True
-            return None
-        return (_words(other) != _words(self.storage)).any()
+        storage = self.tensor.untyped_storage()
+        if not self._has_own_data():
+            # Layerwise casting turns a weight into the compute dtype and back, with the same bytes.
+            is_alike = _layout(self.tensor) == self._layout and storage.nbytes() == self.home.bytes
+            self.is_written |= not is_alike or home_of(storage) is not None
+        return None if self.is_written else storage
+
+    def keep_hidden_write(self, slot_address: int, checksum: int) -> None:
+        """After `hide`, while the slot still has the bytes that have this checksum."""
+        home = self.home
+        if checksum == self.checksum or home_of(self.storage) is not home:
+            return
+        try:
+            self._point(slot_address)
+            # Otherwise the write was to the home, before this turn.
+            self.is_written = not torch.equal(storages.bytes_of(self.storage).cpu(), home.on_host())
+            if self.is_written:
+                home.give_up(self.storage)
+        finally:
+            self._point(0)
+        home.release_pages()
+        touch.guard(self._family)
+        self.checksum = checksum
 
     def hide(self) -> None:
-        """After `compare`. Points home again, unless it has changed."""
+        """After `end_turn`. Points home again, unless it has changed."""
         home = self.home
         if home.slot_address and home_of(self.storage) is home:
             if self.is_written and self.tensor.untyped_storage() is self.storage:
@@ -105,7 +124,6 @@ class Weight:
             elif not self.is_written and not self._has_own_data():
                 self.tensor.data = _laid_out(self.storage, self._layout, self._layout[3])
         self._point(0)
-        self._checksum = None
         if not home.is_reachable:
             touch.guard(self._family)
 
@@ -122,22 +140,6 @@ class Weight:
     def _count_writes(self) -> int:
         return self.home.writes + sum(map(private.version, (self.data_version, *self._family)))
 
-    def _sum(self) -> Tensor:
-        return checksums.column_sums(self.storage, 0, self.home.bytes)
-
-
-def note_writes(weights: list[Weight]) -> None:
-    """Before they are hidden. Waits for the GPU once, and only if any is being compared."""
-    flags = {weight: flag for weight in weights if (flag := weight.compare()) is not None}
-    if flags:
-        for weight, differs in zip(flags, torch.stack(list(flags.values())).tolist(), strict=True):
-            weight.is_written |= differs
-
-
-def _words(storage: torch.UntypedStorage) -> Tensor:
-    data = storages.bytes_of(storage)
-    return data if len(data) % torch.int64.itemsize else data.view(torch.int64)
-
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.device
@@ -151,8 +153,8 @@ def _laid_out(storage: torch.UntypedStorage, layout: tuple[Any, ...], offset: in
 _by_tensor: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 
 
-@functools.cache
-def _wrap_parameters() -> None:
+@patches.shared
+def _wrap_parameters(changes: patches.Patches) -> None:
     """The results of `.data` have versions of their own, and so hide their writes. And the deep
     copy of a model that is too large for the GPU needs homes too."""
     plain: Any = vars(torch._C.TensorBase)["data"]
@@ -179,7 +181,7 @@ def _wrap_parameters() -> None:
         if weight is not None and (listener := weight.home.on_write()) is not None:
             listener()
 
-    nn.Parameter.data = property(get_data, set_data)  # type: ignore[assignment]
+    changes.wrap("torch.nn.Parameter.data", lambda _: property(get_data, set_data))
 
     def deep_copy(parameter: Tensor, memo: dict[int, object]) -> Tensor:
         copy: Tensor = plain_copy(parameter, memo)
@@ -189,4 +191,4 @@ def _wrap_parameters() -> None:
                 Weight.of(copy, [], homes)
         return copy
 
-    nn.Parameter.__deepcopy__ = deep_copy  # type: ignore[method-assign]
+    changes.wrap("torch.nn.Parameter.__deepcopy__", lambda _: deep_copy)

@@ -36,6 +36,8 @@ class _Slots:
     def claim(self, number: int, count: int) -> int:
         slot = self.slots.get(number)
         if slot is None or slot.bytes < count:
+            # A fetch may follow another stream than the one that the allocator orders memory by.
+            self._device.synchronize()
             self.slots.pop(number, None)
             del slot
             slot = self.slots[number] = _Slot(self._device, max(count, self.bytes))
@@ -59,6 +61,9 @@ class Window:
         self._takers: list[weakref.ref[Taken]] = []
         self._in_backward: Callable[[], None] | None = None
         self._backward: object = None
+        #: The block whose turn has ended last, and what reads its checksums and frees its slot.
+        #: That waits for the device, so it is put off until the next block's kernels are queued.
+        self.unsettled: tuple[object, Callable[[], None]] | None = None
 
     @property
     def is_inherited(self) -> bool:
@@ -72,6 +77,28 @@ class Window:
         taken = Taken()
         self._takers = [ref for ref in self._takers if ref() is not None] + [weakref.ref(taken)]
         return taken
+
+    def give_back(self, taken: Taken, uses: int, stream: int) -> None:
+        """All but that many uses of a slot, which `stream` must follow."""
+        while len(taken) > uses:
+            self.native.give_back(taken, stream)
+
+    def settle(self) -> None:
+        with self.lock:
+            if self.unsettled is not None:
+                self.unsettled[1]()
+                self.unsettled = None
+
+    def settle_for(self, block: object) -> None:
+        """Before a block takes a slot: if its own last turn is unsettled, or no slot is free."""
+        is_full = sum(bool(ref()) for ref in self._takers) >= len(self._slots.slots)
+        if self.unsettled is not None and (is_full or self.unsettled[0] is block):
+            self.settle()
+
+    def end_pass(self) -> None:
+        with self.lock:
+            self.settle()
+            self.native.end_pass()
 
     def set_need(self, model: object, count: int, room_bytes: int) -> None:
         """Allocates the slots now, so that a step finds them among what is held at its start."""
@@ -110,7 +137,12 @@ class Window:
                 return
             self.turn_backward_to(None)
             self._backward = None
-            self.native.end_pass()
+            self.end_pass()
+
+    def stop_fetching(self, token: object) -> None:
+        with self.lock:
+            if token is self._backward:
+                self.native.end_pass()
 
 
 class Taken(list[int]):
@@ -131,6 +163,8 @@ class _Ending:
         # last block stays in its slot until the next pass.
         if self._window.device.is_host:
             self()
+        else:
+            self._window.stop_fetching(self._token)
 
 
 _windows: weakref.WeakValueDictionary[Device, Window] = weakref.WeakValueDictionary()

@@ -31,7 +31,7 @@ from ..estimating.families import PRESETS
 from ..estimating.quantized import FORMATS
 from ..estimating.traced import Training
 from ..estimating.weights import OPTIMIZERS
-from ..profiles.profile import WEIGHTS
+from ..profiles.profile import USUAL_DISK_RATE, WEIGHTS
 from ..settings import parse_budget, parse_capacity, parse_choice
 from . import _replanning
 
@@ -102,6 +102,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ram", metavar="SIZE", help="the host's, such as 32GiB (default: the GPU's usual)")
     add("--host-budget", default="auto", metavar="SIZE", help="of that, to offload to; 0 for none")
     add(
+        "--disk",
+        default="0",
+        metavar="SIZE",
+        help="room on an NVMe drive to offload to, such as 200GiB",
+    )
+    add("--disk-rate", metavar="SIZE", help="of that drive, a second (default: 3GB)")
+    add(
         "--no-expandable-segments",
         action="store_true",
         help="it cannot have them, as under WSL (default: as on this machine)",
@@ -168,10 +175,13 @@ def training_of(args: argparse.Namespace) -> Training:
     if not 0 <= args.lora <= _MOST_COUNT:
         raise ArgumentError(f"--lora {args.lora} must be a rank from 1 to {_MOST_COUNT}, or 0.")
     machine = _machine(args)
+    disk_bytes, disk_rate = _drive(args, machine)
     training = Training(
         machine=machine,
         budget=parse_budget(args.budget),
         host_budget=parse_capacity("--host-budget", args.host_budget),
+        disk_bytes=disk_bytes,
+        disk_rate=disk_rate,
         weights=parse_choice("--weights", args.weights, WEIGHTS),
         quantize=parse_quantize(args.quantize),
         optimizer=parse_optimizer(args.optimizer),
@@ -186,6 +196,20 @@ def training_of(args: argparse.Namespace) -> Training:
         flag = "--quantize" if training.quantize else "--weights stream"
         raise ArgumentError(f"{flag} is for frozen weights. Add --lora 32, say.")
     return training
+
+
+def _drive(args: argparse.Namespace, machine: machines.Machine) -> tuple[int, float]:
+    count = 0 if args.disk.strip() == "0" else _replanning.parse_size("--disk", args.disk)
+    if count and not machine.is_gpu:
+        raise ArgumentError(
+            "--disk is for a GPU. A CPU offloads to its disk already: give --host-budget and "
+            "--offload-rate."
+        )
+    if args.disk_rate is None:
+        return count, USUAL_DISK_RATE
+    if not count:
+        raise ArgumentError("--disk-rate needs a drive. Add --disk 200GiB, say.")
+    return count, _replanning.parse_size("--disk-rate", args.disk_rate.removesuffix("/s"))
 
 
 def _alternatives(args: argparse.Namespace, job: Job) -> list[str]:

@@ -12,7 +12,11 @@ from .traced import Training
 
 
 def answer(
-    policies: Mapping[str, Outcome], training: Training, budget: Budget, floor: Budget
+    policies: Mapping[str, Outcome],
+    training: Training,
+    budget: Budget,
+    floor: Budget,
+    disk_bytes: int,
 ) -> str:
     """`budget` is a stated one."""
     auto, full, machine = policies["auto"], policies["full"], training.machine
@@ -25,9 +29,10 @@ def answer(
     gain = round(100 * (1 - auto.seconds / full.seconds)) if full.seconds else 0
     cost = f"{abs(gain)}% {'less' if gain > 0 else 'more'} time than" if gain else "the time of"
     unless = "" if full.fits else ", which does not fit"
+    on_disk = f" and {format_bytes(disk_bytes)} of the drive" if disk_bytes else ""
     return (
-        f"It fits {place}{_host_use(auto, training)}, and a step takes {cost} full "
-        f"checkpointing{unless}.\n{_how(auto, training)}"
+        f"It fits {place}{_host_use(auto, training)}{on_disk}, and a step takes {cost} full "
+        f"checkpointing{unless}.\n{_how(auto, training, disk_bytes)}"
     )
 
 
@@ -42,7 +47,7 @@ def _host_use(auto: Outcome, training: Training) -> str:
     return f" with {format_bytes(auto.host_bytes)} of the {format_bytes(ram_bytes)} of RAM"
 
 
-def _how(auto: Outcome, training: Training) -> str:
+def _how(auto: Outcome, training: Training, disk_bytes: int) -> str:
     options, is_gpu = {}, training.machine.is_gpu
     if auto.streamed_bytes and is_gpu:
         options["device"] = "cuda"
@@ -52,8 +57,10 @@ def _how(auto: Outcome, training: Training) -> str:
         options["budget"] = _typed(training.budget)
     if training.host_budget is not None:
         options["host_budget" if is_gpu else "disk_budget"] = _size(training.host_budget)
-    if auto.host_bytes and not is_gpu:
+    if disk_bytes or (auto.host_bytes and not is_gpu):
         options["offload_dir"] = "scratch"
+    if disk_bytes:
+        options["disk_budget"] = _size(training.disk_bytes)
     arguments = "".join(f', {name}="{value}"' for name, value in options.items())
     before = "Leave the model on the host, and add" if "device" in options else "Add"
     return f"{before}: recoup.apply(model{arguments})"

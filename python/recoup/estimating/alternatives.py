@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from .video_model import VideoModel
 
 LORA_RANK = 32
 _RAM_GIB = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+_DISK_GIB = (100, 200, 500, 1000)
 #: Of each side. Two thirds takes 720p to 480p.
 _SCALES = (3 / 4, 2 / 3, 1 / 2, 1 / 3)
 _RANKS = 8
@@ -39,6 +41,9 @@ def on_other_machines(job: Job) -> Iterator[str]:
             if fits(machine=machines.with_ram(training.machine, gib * 2**30), host_budget=None):
                 yield "--host-budget auto " * (training.host_budget is not None) + f"--ram {gib}GiB"
                 break
+    if fits(disk_bytes=MOST_BYTES):
+        sizes = (gib for gib in _DISK_GIB if fits(disk_bytes=gib * 2**30))
+        yield from (f"--disk {gib}GiB" for gib in itertools.islice(sizes, 1))
     here, tried_bytes = training.machine, training.machine.memory_bytes
     for name, gpu in sorted(machines.GPUS.items(), key=lambda item: item[1].memory_bytes):
         if gpu.memory_bytes > 1.1 * tried_bytes:

@@ -29,7 +29,7 @@ from ..settings import (
 from . import advice, allocator, machines
 from .probe import this_cpu
 from .quantized import FORMAT_ALIASES, FORMATS
-from .traced import Trace, Training
+from .traced import Trace, Training, links_of
 from .weights import OPTIMIZER_ALIASES, OPTIMIZERS
 
 _MOST_RANKS = 2**20
@@ -54,6 +54,8 @@ class Estimate:
     #: The budget, and the least one that works. For a "+" budget both count only the step.
     budget_bytes: int
     floor_bytes: int
+    #: What "auto" takes of a GPU's drive. A policy's `host_bytes` are then those in RAM.
+    disk_bytes: int
     policies: dict[str, Outcome]
     #: The one that "auto" was planned from.
     _profile: Profile = field(repr=False, compare=False)
@@ -73,7 +75,9 @@ class Estimate:
         profiles.save(self._profile, path)
 
     def _answer(self) -> str:
-        return advice.answer(self.policies, self._training, self._budget(), self._floor())
+        return advice.answer(
+            self.policies, self._training, self._budget(), self._floor(), self.disk_bytes
+        )
 
     def _warnings(self) -> list[str]:
         return [*compare.budget_warnings(self._profile), *self._training.gaps.warnings]
@@ -98,11 +102,10 @@ class Estimate:
         ]
         profile, budget, floor = self._profile, self._budget(), self._floor()
         seconds = self.policies["none"].seconds
-        tier = "offloaded"
-        offloading = "no offloading"
-        for link in profile.links:
-            tier = f"{link.name} memory" if link.name == "host" else link.name
-            offloading = f"up to {format_bytes(link.capacity_bytes)} of {tier}"
+        links = _links_by_name(self._training)
+        tier = next(iter(links), "offloaded")
+        sizes = " and ".join(f"{format_bytes(count)} of {name}" for name, count in links.items())
+        offloading = f"up to {sizes}" if links else "no offloading"
         return "\n".join(
             [
                 f"{self.gpu}, {format_bytes(profile.memory.device_bytes)}: budget {budget}, "
@@ -118,6 +121,11 @@ class Estimate:
                 *self._warnings(),
             ]
         )
+
+
+def _links_by_name(training: Training) -> dict[str, int]:
+    names = {"host": "host memory", "disk": "disk"}
+    return {names[link.name]: link.capacity_bytes for link in links_of(training)}
 
 
 def estimate(
@@ -218,7 +226,10 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
     budget = kept.memory.stated(kept.budget)
 
     def outcome(profile: Profile, policy: Policy) -> Outcome:
-        return compare.outcome(profile, policy, budget, traced.after_step_bytes)
+        found = compare.outcome(profile, policy, budget, traced.after_step_bytes)
+        if not training.disk_bytes:
+            return found
+        return dataclasses.replace(found, host_bytes=traced.ram_and_disk_bytes(profile, policy)[0])
 
     policies = {
         policy.name: outcome(traced.profiles_for(policy)[0], policy)
@@ -251,6 +262,7 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
         other_bytes=kept.memory.held_bytes - listed_bytes,
         budget_bytes=traced.floor.bytes if budget.kind == "min" else budget.bytes,
         floor_bytes=traced.floor.bytes,
+        disk_bytes=traced.ram_and_disk_bytes(profile, Policy())[1] if training.disk_bytes else 0,
         policies=policies,
         _profile=profile,
         _training=training,

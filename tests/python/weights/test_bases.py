@@ -1,13 +1,16 @@
 """Quantised and cast weights stream like plain ones. A library that is missing skips its case."""
 
 import copy
+import types
 
 import pytest
 import torch
 from torch import nn
 
 import recoup
+from recoup._pytorch.moving import is_wrapper
 from recoup._weights import window
+from recoup._weights.survey import parts_of
 from support import devices
 from support.gpu import standin
 from support.hazards.weights import Int8Weight
@@ -57,10 +60,10 @@ def int8():
     return replace_layers(Net(), make)
 
 
-def quanto():
+def quanto(kind="qint8", dtype=torch.float32):
     library = pytest.importorskip("optimum.quanto")
-    net = Net()
-    library.quantize(net, weights=library.qint8, include=["*.up", "*.down"])
+    net = Net().to(dtype)
+    library.quantize(net, weights=getattr(library, kind), include=["*.up", "*.down"])
     library.freeze(net)
     for name, parameter in net.named_parameters():
         parameter.requires_grad_("adapter" in name)
@@ -177,6 +180,27 @@ class Repacking(nn.Linear):
 
     def forward(self, x):
         return super().forward(x).flip(-1) if self.weight.is_cuda else super().forward(x)
+
+
+def test_quanto_packs_four_bits_as_without_recoup(gpu_place, monkeypatch):
+    def unpack(codes, _):  # In place of an extension that quanto would compile with nvcc.
+        return torch.cat([codes & 15, codes >> 4])
+
+    for kind in ("cpp", "cuda"):
+        module = pytest.importorskip(f"optimum.quanto.library.extensions.{kind}")
+        monkeypatch.setattr(module.ext, "_lib", types.SimpleNamespace(unpack=unpack))
+
+    def packed(model):
+        weights = [layer.weight for block in model.blocks for layer in (block.up, block.down)]
+        parts = [part for weight in weights for part in parts_of(weight) if not is_wrapper(part)]
+        return [type(weight).__name__ for weight in weights], dict(enumerate(parts))
+
+    model, plain = quanto("qint4", torch.bfloat16), unmanaged(quanto, "qint4", torch.bfloat16)
+    gpu_place.apply(model)
+    assert len(homes_of(model)) >= 2 * DEPTH
+    assert packed(model)[0] == packed(plain)[0]
+    assert differences(packed(model)[1], packed(plain)[1]) == []
+    assert differences(record_of(model), record_of(plain)) == []
 
 
 def test_weights_are_packed_as_for_the_device(gpu_place):

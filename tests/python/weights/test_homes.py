@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torch
 import recoup
 from recoup import _engine
 from recoup._devices import folders
-from support.gpu import standin
+from recoup._weights.drive import Rates
+from support.gpu import run_on_standin, standin
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
@@ -76,6 +78,23 @@ def test_checkpoint_may_be_replaced_or_deleted(tmp_path):
     record_of(model, 1), record_of(plain, 1)
     (tmp_path / "checkpoint").unlink()
     assert differences(record_of(model), record_of(plain)) == []
+
+
+def test_checkpoint_that_is_overwritten_changes_the_model_as_it_does_without_recoup(tmp_path):
+    def overwritten(name, apply):
+        model = mapped(tmp_path / name, "torch")
+        apply(model)
+        with torch.no_grad():
+            loss_of(model)
+        torch.save(Net(seed=1).state_dict(), path := tmp_path / "other" / name)
+        with (tmp_path / name).open("r+b") as file:
+            file.write(path.read_bytes())
+        return model.state_dict()
+
+    (tmp_path / "other").mkdir()
+    streamed = overwritten("a", lambda model: recoup.apply(model, weights="stream"))
+    assert differences(streamed, overwritten("b", id)) == []
+    assert differences(streamed, Net(seed=1).state_dict()) == []
 
 
 @pytest.mark.parametrize(("damage", "cause"), [("flip", "checksum differs"), ("cut", "cut short")])
@@ -196,17 +215,77 @@ def test_interrupt_at_any_call_leaves_every_weight_whole():
     assert recoup.handle_of(model).stats().streamed_bytes == 4 * BLOCK_BYTES
 
 
-@pytest.mark.parametrize(
-    ("settings", "rest"),
-    [({}, "PAGEABLE"), ({"offload_dir": True}, "DISK"), ({"checkpoint": True}, "DISK")],
-)
-def test_what_the_host_budget_has_no_room_for_lies_elsewhere(pinned, settings, rest, tmp_path):
-    is_mapped = "checkpoint" in settings
-    model = mapped(tmp_path / "checkpoint") if is_mapped else Net()
-    folder = tmp_path if "offload_dir" in settings else None
-    pinned.apply(model, policy="full", host_budget=4 * BLOCK_BYTES, offload_dir=folder)
+def test_without_a_drive_what_the_host_budget_has_no_room_for_stays_in_ram(pinned):
+    model = Net()
+    pinned.apply(model, policy="full", host_budget=4 * BLOCK_BYTES)
     assert differences(record_of(model), record_of(unmanaged())) == []
-    assert homes_of(model) == ["PINNED"] * 8 + [rest] * (2 * DEPTH - 8)
+    assert homes_of(model) == ["PINNED"] * 8 + ["PAGEABLE"] * (2 * DEPTH - 8)
+
+
+def with_pace(monkeypatch, bytes_per_second, values_bytes=0):
+    monkeypatch.setattr(_engine, "weights_pace", lambda _: (bytes_per_second, values_bytes))
+
+
+@pytest.mark.parametrize("origin", ["checkpoint", "ram"])
+@pytest.mark.parametrize("limit", ["stated", "free"])
+def test_weights_that_would_crowd_the_ram_are_loaded_to_the_drive(
+    pinned, origin, limit, monkeypatch, tmp_path
+):
+    model = mapped(tmp_path / "checkpoint") if origin == "checkpoint" else Net()
+    settings = {"offload_dir": tmp_path} if origin == "ram" else {}
+    if limit == "stated":
+        settings["host_budget"] = 4 * BLOCK_BYTES
+    else:
+        monkeypatch.setenv("RECOUP_FREE_RAM_BYTES", str(5 * BLOCK_BYTES))
+    pinned.apply(model, **settings)
+    assert set(homes_of(model)) == {"DISK"}
+    assert written_bytes(model) == 0
+    assert differences(record_of(model), record_of(unmanaged())) == []
+
+
+@pytest.mark.parametrize(
+    ("forward_rate", "values_bytes", "homes"),
+    [(1e3, 0, {"DISK"}), (1e15, 0, {"PINNED", "DISK"}), (1e15, 3 * BLOCK_BYTES, {"DISK"})],
+    ids=["slow forward", "fast forward", "values need the RAM"],
+)
+def test_every_block_has_as_much_in_ram_as_hides_the_drive(
+    pinned, forward_rate, values_bytes, homes, monkeypatch, tmp_path
+):
+    with_pace(monkeypatch, forward_rate, values_bytes)
+    model = Net()
+    pinned.apply(model, host_budget=4 * BLOCK_BYTES, offload_dir=tmp_path)
+    assert differences(record_of(model), record_of(unmanaged())) == []
+    kinds = homes_of(model)
+    assert [set(kinds[i : i + 2]) for i in range(0, 2 * DEPTH, 2)] == [homes] * DEPTH
+
+
+def test_weights_leave_the_ram_to_the_values_of_a_larger_input(pinned, tmp_path):
+    model, plain = Net(), unmanaged()
+    pinned.apply(model, host_budget=4 * BLOCK_BYTES, offload_dir=tmp_path, policy="full_offload")
+    with pytest.MonkeyPatch.context() as patch:
+        real = _engine.weights_pace
+        patch.setattr(_engine, "weights_pace", lambda client: (1e15, real(client)[1]))
+        for tokens, kinds in ((16, {"PINNED", "DISK"}), (512, {"DISK"})):
+            assert differences(*(record_of(net, 2, tokens) for net in (model, plain))) == []
+            assert set(homes_of(model)) == kinds
+
+
+def test_simulated_drive_takes_its_time_and_is_measured():
+    tests, module = Path(__file__).parents[2], "support.scripts.streams_from_a_drive"
+    done = run_on_standin("--hollow", "-m", module, STANDIN_DRIVE_RATE="1e8", PYTHONPATH=str(tests))
+    assert done.returncode == 0, done.stderr
+    seconds, read_bytes, rate = map(float, done.stdout.split())
+    assert read_bytes == (2 * DEPTH - 2) * 16 * BLOCK_BYTES
+    assert read_bytes / 1e8 <= seconds < 1.1 * read_bytes / 1e8
+    assert rate == pytest.approx(1e8, rel=0.05)
+
+
+def test_share_in_ram_is_the_least_that_hides_a_fetch():
+    rates = Rates(ram=24e9, drive=3e9)
+    share = rates.ram_share(forward_rate=6e9, streamed_bytes=100, room_bytes=100)
+    assert 6e9 < rates.mixed(share) < 7e9
+    assert rates.ram_share(2e9, 100, 100) == 0
+    assert rates.ram_share(6e9, 100, 20) == 0.2
 
 
 @pytest.mark.parametrize(

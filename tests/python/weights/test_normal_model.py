@@ -118,6 +118,7 @@ USES = {
     "host": lambda w: torch.tensor(w.tolist()) + w.cpu(),
     "text": lambda w: torch.tensor(list(repr(w).encode())),
     "new parameter": lambda w: nn.Parameter(w.data, requires_grad=False).add_(1),
+    "parameter of it": lambda w: nn.Parameter(w, requires_grad=False).add_(1),
     "shallow copy": lambda w: copy.copy(w.detach()).mul_(2),
     "gradient": lambda w: torch.autograd.grad(F.linear(x := inputs(), w).sin().sum(), x)[0],
 }
@@ -133,6 +134,18 @@ def test_any_operator_works_on_a_weight_at_home(pair, use):
 
     assert differences(*map(run, pair)) == []
     assert len(homes_of(pair[0])) == 2 * DEPTH
+
+
+def test_triton_kernel_may_be_given_a_weight_at_home(gpu_place):
+    def idle(pointer):
+        pass
+
+    model, kernel = Net(), pytest.importorskip("triton").jit(idle)
+    gpu_place.apply(model)
+    # The launcher raises for an address that the GPU cannot reach.
+    with expecting_problems():  # The stand-in has no values for Triton's kernels.
+        assert kernel[(1,)](model.blocks[2].up.weight) is not None
+    assert not is_resident(model.blocks[2].up.weight)
 
 
 @pytest.mark.parametrize("counted", [True, False])

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import recoup
-from support.streaming import DIM, Net, homes_of, inputs
+from support.streaming import BLOCK_BYTES, DIM, Net, homes_of, inputs
 from support.training import differences
 
 ACTION_COUNT, DEPTH = 30, 4
@@ -88,6 +88,13 @@ class Session:
         with self._block().up.register_forward_pre_hook(reset), torch.no_grad():
             return [self._model(self._input())]
 
+    def step_with_a_write_in_backward(self):
+        def reset(layer, *_):
+            layer.weight[0].data.fill_(0.01)
+
+        with self._block().up.register_full_backward_hook(reset):
+            return self.step()
+
     def step_with_unfrozen_layer(self):
         layer = self._block().down.requires_grad_(True)
         seen = self.step()
@@ -104,6 +111,9 @@ class Session:
         )
         with register(raise_error), pytest.raises(KeyboardInterrupt):
             self.step()
+        # Autograd's thread drops a failed pass a moment later, which ends its fetches. It works in
+        # order, so after another pass it has. A fetch that is still running is thrown away.
+        inputs().sum().backward()
         self._model.zero_grad()
         return []
 
@@ -194,3 +204,13 @@ def test_session_gives_the_same_bits(gpu_place, seed, tmp_path):
     session = Session(seed, tmp_path / "streamed.pt", gpu_place)
     assert len(homes_of(session._model)) == 2 * DEPTH
     assert differences(session._run(), expected) == []
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=[pytest.mark.sweep] * (s >= 2)) for s in range(10)]
+)
+def test_session_over_ram_and_a_drive_gives_the_same_bits(pinned, seed, monkeypatch, tmp_path):
+    monkeypatch.setattr(recoup._engine, "weights_pace", lambda _: (1e15, 0))
+    pinned.settings |= {"host_budget": 3 * BLOCK_BYTES, "offload_dir": tmp_path}
+    expected = Session(seed, tmp_path / "plain.pt", None)._run()
+    assert differences(Session(seed, tmp_path / "streamed.pt", pinned)._run(), expected) == []

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import recoup
+from recoup._weights.fingerprints import Fingerprints
 from support import hazards, zoo
 from support.gpu import expecting_problems, skip_on_standin, standin
 from support.streaming import (
@@ -223,14 +224,52 @@ def test_write_by_a_hook_in_backward_is_kept(place, through, block):
         assert differences(run(model), run(unmanaged(with_average))) == []
 
 
-def test_a_settled_backward_compares_no_weights(place, monkeypatch):
-    model, compared = Net(), []
-    place.apply(model)
+@pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("block", [0, 2, DEPTH - 1])
+def test_write_that_no_version_counts_is_kept(place, block, when, slots):
+    def run(model):
+        record_of(model, 2)
+        layer = model.blocks[block].up
+
+        def write(*_):  # As a kernel that is given the address would.
+            torch.empty(0, device=place.device).set_(layer.weight.untyped_storage())[:9].fill_(0.5)
+
+        register = {"forward": layer.register_forward_pre_hook}
+        with register.get(when, layer.register_full_backward_hook)(write):
+            record_of(model, 1)
+        return model.state_dict() | record_of(model, 2)
+
+    model = Net()
+    place.apply(model, **({"budget": "min"} if slots == 1 else {"policy": "none"}))
+    assert differences(run(model), run(unmanaged())) == []
+    assert len(homes_of(model)) == 2 * DEPTH - 1
+
+
+def test_write_to_a_home_that_no_version_counts_does_not_stop_streaming(pinned):
+    def run(model):
+        record_of(model, 2)
+        model.blocks[2].up.weight.detach().data.mul_(0.5)
+        return record_of(model)
+
+    model = Net()
+    pinned.apply(model)
+    assert differences(run(model), run(unmanaged())) == []
+    assert len(homes_of(model)) == 2 * DEPTH
+
+
+def test_checksums_are_read_only_once_the_next_block_is_queued(pinned, monkeypatch):
+    model, events, read = Net(), [], Fingerprints.read
+    pinned.apply(model, policy="none")
     record_of(model, 2)
-    loss = loss_of(model)
-    monkeypatch.setattr("recoup._weights.weight.Weight._sum", compared.append)
-    loss.backward()
-    assert compared == []
+    for block in model.blocks:
+        block.down.register_forward_hook(lambda *_: events.append("block"))
+    monkeypatch.setattr(Fingerprints, "read", lambda f: (r := read(f), r and events.append(f))[0])
+    with torch.no_grad():
+        model(inputs())
+    firsts = [e for i, e in enumerate(events) if e == "block" or e not in events[:i]]
+    order = "".join("b" if event == "block" else "r" for event in firsts)
+    assert order == "b" + "br" * (DEPTH - 1) + "r"
 
 
 class Towers(Net):

@@ -55,6 +55,8 @@ PUBLISHED = (
     ("mochi --frames 37 --lora 16", 50),
     ("mochi --frames 61 --lora 16", 64),
     ("mochi --frames 85 --lora 16", 80),
+    ("qwen-image --lora 16 --lora-targets all-linear --optimizer adamw_8bit", 42),
+    ("qwen-image --lora 16 --lora-targets all-linear --optimizer adamw_8bit --quantize fp8", 30),
 )
 
 
@@ -113,11 +115,11 @@ def table() -> bool:
 
 
 def published() -> bool:
-    print(f"{'':<52}{'measured GiB':>13}{'estimated':>11}{'H100 s':>8}")
+    print(f"{'measured GiB':>12}{'estimated':>11}{'H100 s':>8}")
     for job, measured_gib in PUBLISHED:
         outcome = estimated(job)["policies"]["full"]
         estimated_gib = outcome["peak_bytes"] / GIB
-        print(f"{job:<52}{measured_gib:>13.1f}{estimated_gib:>11.1f}{outcome['seconds']:>8.2f}")
+        print(f"{measured_gib:>12.1f}{estimated_gib:>11.1f}{outcome['seconds']:>8.2f}  {job}")
     return True
 
 

@@ -8,10 +8,12 @@ import huggingface_hub
 import pytest
 import torch
 
+from recoup.errors import ArgumentError
 from recoup.estimating import machines
 from recoup.estimating.clips import Clip
 from recoup.estimating.configs import find_config
 from recoup.estimating.families import PRESETS
+from recoup.estimating.quantized import format_like
 from recoup.estimating.sketch import agree
 from recoup.estimating.traced import Training
 from recoup.estimating.video_model import VideoModel
@@ -19,6 +21,7 @@ from recoup.settings import Budget
 from support.commands import json_of, refusal_of
 
 WAN = {"_class_name": "WanTransformer3DModel", "num_layers": 2}
+QWEN = {"_class_name": "QwenImageTransformer2DModel", "num_layers": 2}
 OWN_WAN = {
     "_class_name": "WanModel",
     "dim": 1536,
@@ -52,7 +55,11 @@ SIZES = {
     "ltx-video": (7_392, 1.9),
     "ltx-2": (16 * 16 * 24, 19),
     "minimax-h3": (37 * 24 * 42, 33),
+    "flux": (4096, 12),
+    "qwen-image": (4096, 20),
+    "z-image": (4096, 6),
 }
+IMAGE_PRESETS = ("flux", "qwen-image", "z-image")
 
 
 def write(folder, settings):
@@ -79,7 +86,9 @@ def test_a_preset_has_its_real_size(name):
     assert model.module.num_parameters() == pytest.approx(billions * 1e9, rel=0.03)
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if not name.endswith("14b")])
+@pytest.mark.parametrize(
+    "name", [name for name in PRESETS if not name.endswith(("14b", *IMAGE_PRESETS))]
+)
 def test_each_class_is_estimated_at_its_standard_clip(name, tmp_path):
     preset = PRESETS[name]
     needing(preset.class_name)
@@ -103,7 +112,13 @@ def test_a_preset_that_diffusers_lacks_names_the_release(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("typed", "name"), [("Wan2.1-T2V-14B", "wan-14b"), ("wan2.2_ti2v_5b", "wan-2.2-5b")]
+    ("typed", "name"),
+    [
+        ("Wan2.1-T2V-14B", "wan-14b"),
+        ("wan2.2_ti2v_5b", "wan-2.2-5b"),
+        ("FLUX.1-dev", "flux"),
+        ("Z-Image-Turbo", "z-image"),
+    ],
 )
 def test_presets_are_found_by_their_makers_names(typed, name):
     assert find_config(typed) is PRESETS[name]
@@ -112,10 +127,10 @@ def test_presets_are_found_by_their_makers_names(typed, name):
 @pytest.mark.parametrize(
     ("settings", "tokens"),
     [
-        ({"_class_name": "FluxTransformer2DModel", "num_single_layers": 2}, 4096),
-        ({"_class_name": "QwenImageTransformer2DModel"}, 4096),
-        ({"_class_name": "SD3Transformer2DModel"}, 4096),
-        ({"_class_name": "SanaTransformer2DModel"}, 1024),
+        ({"_class_name": "FluxTransformer2DModel", "num_layers": 2, "num_single_layers": 2}, 4096),
+        (QWEN, 4096),
+        ({"_class_name": "SD3Transformer2DModel", "num_layers": 2}, 4096),
+        ({"_class_name": "SanaTransformer2DModel", "num_layers": 2}, 1024),
         ({"_class_name": "ZImageTransformer2DModel", "n_layers": 2}, 4096),
         (SDXL, 128 * 128),
     ],
@@ -123,7 +138,7 @@ def test_presets_are_found_by_their_makers_names(typed, name):
 )
 def test_models_of_images_are_estimated(settings, tokens, tmp_path):
     needing(settings["_class_name"])
-    path = write(tmp_path, {"num_layers": 2} | settings)
+    path = write(tmp_path, settings)
     result = estimate(path, "--batch-size", 2)
     assert (result["frames"], result["height"], result["tokens"]) == (1, 1024, tokens)
     assert result["policies"]["none"]["step_bytes"] > result["policies"]["full"]["step_bytes"]
@@ -187,6 +202,111 @@ def test_wan_s_own_format_gives_what_diffusers_does(own, same, tmp_path):
         second["weights_bytes"],
         second["policies"],
     )
+
+
+def test_wan_animate_is_known_by_its_keys_and_counted(tmp_path):
+    needing("WanAnimateTransformer3DModel")
+    own = OWN_WAN | {"model_type": "i2v", "in_dim": 36, "num_layers": 5, "eps": 1e-6}
+    plain = VideoModel(str(write(tmp_path, own)), torch.bfloat16).module
+    result = estimate(write(tmp_path, own | {"motion_encoder_dim": 512}), "--frames", 9)
+    assert result["weights_bytes"] > 2 * (plain.num_parameters() + 50e6)
+    assert len(result["notes"]) == 1
+
+
+def test_ltx_2_3_s_own_format_gives_what_diffusers_does(tmp_path):
+    needing("LTX2VideoTransformer3DModel")
+    sizes = {"num_layers": 2, "rope_type": "split"}
+    own = sizes | {"_class_name": "AVTransformer3DModel", "qk_norm": "rms_norm", "share_ff": False}
+    own |= {"apply_gated_attention": True, "cross_attention_adaln": True}
+    own |= {"caption_proj_before_connector": True, "connector_num_layers": 8}
+    same = sizes | {"_class_name": "LTX2VideoTransformer3DModel", "use_prompt_embeddings": False}
+    same |= {a + b: True for a in ("", "audio_") for b in ("gated_attn", "cross_attn_mod")}
+    first = estimate(write(tmp_path / "own", {"transformer": own, "vae": {"dims": 3}}))
+    second = estimate(write(tmp_path / "same", same))
+    assert (first["weights_bytes"], first["policies"]) == (
+        second["weights_bytes"],
+        second["policies"],
+    )
+    assert len(first["notes"]) == 1
+
+
+def test_qwen_image_layered_has_a_frame_for_each_image(tmp_path):
+    needing("QwenImageLayeredPipeline")
+    result = estimate(
+        write(tmp_path, QWEN | {"use_layer3d_rope": True, "use_additional_t_cond": True})
+    )
+    assert (result["frames"], result["tokens"]) == (6, 6 * 40 * 40)
+    assert "--frames counts images" in result["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        (WAN | {"audio_dim": 1024}, "audio_dim"),
+        (OWN_WAN | {"add_control_adapter": True}, "add_control_adapter"),
+        (OWN_WAN | {"model_type": "s2v"}, "model_type"),
+        (WAN | {"quantization_config": {"load_in_4bit": True}}, "quantization_config"),
+    ],
+)
+def test_a_key_that_is_not_counted_is_named(settings, key, tmp_path):
+    note = VideoModel(str(write(tmp_path, settings)), torch.bfloat16).notes[-1]
+    assert key in note and "not counted" in note
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"load_in_4bit": True, "load_in_8bit": False}, "nf4"),
+        ({"load_in_4bit": False, "load_in_8bit": True, "bnb_4bit_quant_type": "fp4"}, "int8"),
+        ({"quant_type": "float8wo_e4m3"}, "int8"),
+        ({"quant_type": {"default": {"_type": "Int4WeightOnlyConfig", "_version": 2}}}, "nf4"),
+        ({"quant_type": {"default": {"_type": "Int8WeightOnlyConfig", "size": 64}}}, "int8"),
+        ({"weights_dtype": "uint4"}, "nf4"),
+        ({"quant_method": "gguf"}, None),
+        ("nf4", None),
+    ],
+)
+def test_a_quantization_config_is_known_by_its_bits(config, name):
+    assert format_like(config) == name
+
+
+def test_adapters_are_counted_on_the_base_that_the_configuration_quantizes(tmp_path):
+    flagged = estimate(write(tmp_path, WAN), "--quantize", "nf4")
+    path = write(tmp_path, WAN | {"quantization_config": {"load_in_4bit": True}})
+    lora, dora, lokr = (estimate(path, "--adapter", name) for name in ("lora", "DoRA", "lokr"))
+    assert (lora["weights_bytes"], lora["policies"]) == (
+        flagged["weights_bytes"],
+        flagged["policies"],
+    )
+    assert "--quantize nf4" in lora["notes"][0]
+    layers, width = 2 * 8, 5120
+    assert dora["gradients_bytes"] - lora["gradients_bytes"] == layers * width * 4
+    assert dora["activations_bytes"] > 1.2 * lora["activations_bytes"]
+    # 5,120 is 64 times 80: a full factor of 64 by 64, and two of 80 by the rank.
+    assert lokr["gradients_bytes"] == layers * (64 * 64 + 2 * 80 * 32) * 4
+
+
+@pytest.mark.parametrize("value", [None, float("nan"), "wide", 2.5, True, [1, None]], ids=str)
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        (WAN, "ffn_dim"),
+        (WAN, "num_layers"),
+        (WAN, "patch_size"),
+        (OWN_WAN, "ffn_dim"),
+        (OWN_WAN, "in_dim"),
+        (OWN_WAN, "dim"),
+    ],
+    ids=lambda value: value["_class_name"] if isinstance(value, dict) else value,
+)
+def test_what_is_no_size_is_refused_by_its_key(settings, key, value, tmp_path):
+    with pytest.raises(ArgumentError, match=f"'{key}' must be a"):
+        VideoModel(str(write(tmp_path, settings | {key: value})), torch.bfloat16)
+
+
+def test_a_null_is_taken_where_the_class_means_something_by_it(tmp_path):
+    path = write(tmp_path, WAN | {"image_dim": None, "out_channels": None, "qk_norm": None})
+    assert VideoModel(str(path), torch.bfloat16).notes == []
 
 
 def test_only_wan_2_1_embeds_the_image(tmp_path):

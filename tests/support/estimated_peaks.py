@@ -148,6 +148,9 @@ def preset_peaks(name):
         video.module.to_empty(device="cuda"),
         tree_map_only(torch.Tensor, on_gpu, inputs),
     )
+    for module in model.modules():  # Qwen-Image's rotary tables are neither buffers nor weights.
+        tables = {k: v for k, v in vars(module).items() if isinstance(v, torch.Tensor)}
+        vars(module).update(tree_map_only(torch.Tensor, on_gpu, tables))
     true_bytes = peak_on_gpu(lambda: model(**inputs), HALF, list(model.parameters()))
     return estimate.policies["none"].step_bytes, true_bytes
 

@@ -27,7 +27,7 @@ from ..estimating.estimate import (
     parse_ranks,
     summarise,
 )
-from ..estimating.families import PRESETS
+from ..estimating.families import ADAPTERS, PRESETS
 from ..estimating.quantized import FORMATS
 from ..estimating.traced import Training
 from ..estimating.weights import OPTIMIZERS
@@ -73,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--lora", type=int, default=0, metavar="RANK", help="default: train all weights")
+    add("--adapter", help=f"of that rank: {', '.join(ADAPTERS)} (default: lora)")
     add(
         "--lora-targets",
         metavar="A,B",
@@ -190,8 +191,9 @@ def training_of(args: argparse.Namespace) -> Training:
         autocast=None if _dtype(args) == torch.float32 else _dtype(args),
         gaps=allocator.gaps_on(machine, may_expand=not args.no_expandable_segments),
     )
-    if not args.lora and args.lora_targets:
-        raise ArgumentError("--lora-targets needs a rank. Add --lora 32, say.")
+    if not args.lora and (args.lora_targets or args.adapter):
+        flag = "--adapter" if args.adapter else "--lora-targets"
+        raise ArgumentError(f"{flag} needs a rank. Add --lora 32, say.")
     if not args.lora and (training.quantize or training.weights == "stream"):
         flag = "--quantize" if training.quantize else "--weights stream"
         raise ArgumentError(f"{flag} is for frozen weights. Add --lora 32, say.")
@@ -276,18 +278,25 @@ def build_model(args: argparse.Namespace, rank: int) -> VideoModel:
     from ..estimating.video_model import VideoModel
 
     model = VideoModel(args.model, _dtype(args), args.vae_stride)
+    if model.is_expert:
+        model.notes.append("This is one of two experts, as when they are trained one at a time.")
     model.text_tokens = args.text_tokens or model.text_tokens
     if rank:
         # Also as a trainer's configuration lists them: ["to_q", "to_k"]
-        model.add_lora(rank, re.findall(r"""[^\s,"'\[\]]+""", " ".join(args.lora_targets or ())))
+        targets = re.findall(r"""[^\s,"'\[\]]+""", " ".join(args.lora_targets or ()))
+        model.add_lora(rank, targets, _adapter(args))
     elif args.master_weights:
         model.train_in_fp32()
     return model
 
 
+def _adapter(args: argparse.Namespace) -> str:
+    return parse_choice("--adapter", args.adapter or "lora", tuple(ADAPTERS))
+
+
 def _describe_training(args: argparse.Namespace, training: Training) -> str:
     parts = [
-        f"LoRA of rank {args.lora}" if args.lora else "all weights trained",
+        f"{ADAPTERS[_adapter(args)]} of rank {args.lora}" if args.lora else "all weights trained",
         args.dtype + " with fp32 master weights" * args.master_weights,
         training.optimizer,
         f"a batch of {args.batch_size}",

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
+import json
+import math
 import os
 import re
 from typing import Any
 
 from .. import _json
 from ..errors import ArgumentError
-from .families import PRESETS, TWO_EXPERTS, Preset
+from .families import PRESETS, Preset
 
 MOST_CONFIG_BYTES = 2**20
 MOST_LAYERS = 256
@@ -19,14 +22,32 @@ _HUB_ID = re.compile(
     r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)"
     r"(?:/(?:tree|blob|resolve)/([\w.-]+))?((?:/\w[\w.-]*)*?)(?:/config\.json|/)?"
 )
-#: Wan's own names for settings, and diffusers'.
+#: Wan's own names for sizes, and diffusers'.
 _WAN_NAMES = {
     "in_dim": "in_channels",
     "out_dim": "out_channels",
     "num_heads": "num_attention_heads",
     "vace_in_dim": "vace_in_channels",
-} | {name: name for name in ("num_layers", "ffn_dim", "freq_dim", "text_dim", "patch_size")}
-_OWN_CODE = "It is estimated with diffusers' class. Wan's own code keeps more in fp32."
+}
+#: LTX-2's own names for what its release 2.3 switched on, and diffusers'.
+_LTX_NAMES = {
+    "apply_gated_attention": ("gated_attn", "audio_gated_attn"),
+    "cross_attention_adaln": ("cross_attn_mod", "audio_cross_attn_mod"),
+}
+#: Settings of those two formats that change no size, or are the text encoder's.
+_IDLE_KEYS = re.compile(
+    r"connector|caption_proj|text_encoder|positional|norm|timestep_scale|indices_grid|frequencies"
+    r"|^(attention_type|model_type|window_size|dim|text_len|use_img_emb)$"
+)
+#: Settings that every release of LTX-2 has, and that diffusers' class takes for granted.
+_LTX_GIVEN = (
+    {"use_audio_video_cross_attention": True}
+    | dict.fromkeys(
+        ("double_self_attention", "only_cross_attention", "share_ff", "upcast_attention"), False
+    )
+    | {"use_linear_projection": False, "dropout": 0}
+)
+_SIZE_KEY = re.compile(r"(^|_)(dims?|channels|heads|size|layers|lens?|length)(_|$)")
 
 
 def find_config(source: str) -> Preset:
@@ -42,12 +63,51 @@ def find_config(source: str) -> Preset:
     elif not os.path.exists(path):
         path = _download(source)
     with _json.reading(path, MOST_CONFIG_BYTES) as config:
-        return _preset_of(config, is_expert=os.path.dirname(path).endswith("_noise_model"))
+        return _preset_of(config, _is_expert(os.path.dirname(os.path.abspath(path))))
+
+
+def _is_expert(folder: str) -> bool:
+    """Wan 2.2's own release names a folder for each expert, and diffusers' has a transformer_2."""
+    parent, name = os.path.split(folder)
+    has_second = name.startswith("transformer") and os.path.isdir(f"{parent}/transformer_2")
+    return has_second or name.endswith("_noise_model")
+
+
+def settings_for(model_class: type, config: dict[str, Any]) -> dict[str, Any]:
+    """The part of `config` that the class takes. It checks no size, and may replace a null."""
+    taken = inspect.signature(model_class).parameters
+    settings = {key: value for key, value in config.items() if key in taken}
+    for key, value in settings.items():
+        default = taken[key].default
+        kinds = set(re.findall(r"\w+", f"{taken[key].annotation} {type(default).__name__}"))
+        # Most classes take a null `out_channels` to mean `in_channels`.
+        if value is None and (kinds & {"None", "NoneType", "Optional"} or key == "out_channels"):
+            continue
+        if isinstance(default, bool) and isinstance(value, str):
+            raise ValueError(f"{key!r} must be true or false, not {_shown(value)}")
+        if kinds & {"int", "float"} and not kinds & {"str", "bool"}:
+            _check_numbers(key, value)
+    return settings
+
+
+def _check_numbers(key: str, value: Any) -> None:
+    kinds = (int,) if _SIZE_KEY.search(key) else (int, float)
+    if isinstance(value, list):
+        for item in value:
+            _check_numbers(key, item)
+    elif type(value) not in kinds:
+        wanted = "a number" if float in kinds else "a whole number"
+        raise ValueError(f"{key!r} must be {wanted}, not {_shown(value)}")
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value)[:80]
 
 
 def _bare(name: str) -> str:
-    """So that "Wan2.1-T2V-14B" and "wan2.2_ti2v_5b" are found too."""
-    return re.sub(r"(?<=wan)2\.1|ti?2v|a(?=14b)", "", re.sub(r"[\s_-]", "", name.lower()))
+    """So that "Wan2.1-T2V-14B", "wan2.2_ti2v_5b" and "FLUX.1-dev" are found too."""
+    noise = r"(?<=wan)2\.1|ti?2v|a(?=14b)|(?<=flux)(\.?1)?(dev)?$|(?<=zimage)turbo"
+    return re.sub(noise, "", re.sub(r"[\s_-]", "", name.lower()))
 
 
 def _download(source: str) -> str:
@@ -80,6 +140,8 @@ def _download(source: str) -> str:
 
 
 def _preset_of(config: dict[str, Any], is_expert: bool) -> Preset:
+    if "_class_name" not in config and isinstance(config.get("transformer"), dict):
+        config = config["transformer"]  # LTX's own format, with the VAE's settings beside it.
     class_name = config.get("_class_name")
     if not isinstance(class_name, str) or not class_name.isidentifier():
         given = "missing" if class_name is None else repr(str(class_name)[:80])
@@ -88,15 +150,19 @@ def _preset_of(config: dict[str, Any], is_expert: bool) -> Preset:
             "For any other model, call recoup.estimate(model, inputs)"
         )
     settings = {key: _checked(key, value) for key, value in config.items() if key[:1] != "_"}
-    if class_name in ("WanModel", "VaceWanModel"):
+    if class_name in ("WanModel", "VaceWanModel", "WanAnimateModel"):
         return _from_wan(class_name, settings, is_expert)
-    return Preset(class_name, settings)
+    if class_name == "AVTransformer3DModel":
+        return _from_ltx(settings)
+    return Preset(class_name, settings, is_expert=is_expert)
 
 
 def _checked(key: str, value: Any) -> Any:
     """JSON does not tell 2 from 2.0, but a layer's size must be an integer."""
     if isinstance(value, list):
         return [_checked(key, item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{key[:80]!r} must be a number, not {_shown(value)}")
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if re.fullmatch(r"n(um)?_(\w+_)?(layers|blocks)", key) and value is not None:
@@ -107,19 +173,47 @@ def _checked(key: str, value: Any) -> Any:
     return value
 
 
+def _without_idle_keys(own: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in own.items() if not _IDLE_KEYS.search(key)}
+
+
 def _from_wan(class_name: str, own: dict[str, Any], is_expert: bool) -> Preset:
-    width, heads, layers = own.get("dim"), own.get("num_heads"), own.get("num_layers")
-    if not (type(width) is type(heads) is type(layers) is int and heads > 0 == width % heads):
+    own = {key: value for key, value in own.items() if value is not None or "vace" not in key}
+    for key in ("dim", "num_layers", *_WAN_NAMES):
+        _check_numbers(key, own.get(key, 0))
+    width, heads, layers = (own.get(key, 0) for key in ("dim", "num_heads", "num_layers"))
+    if not all(type(size) is int and size > 0 for size in (width, heads, layers)) or width % heads:
         raise ValueError("it needs dim, num_heads and num_layers, and num_heads must divide dim")
-    settings = {new: own[old] for old, new in _WAN_NAMES.items() if own.get(old) is not None}
+    settings = {_WAN_NAMES.get(key, key): value for key, value in _without_idle_keys(own).items()}
     settings["attention_head_dim"] = width // heads
+    kind, name = own.get("model_type"), "Wan"
+    if class_name == "WanAnimateModel" or kind == "animate" or "motion_encoder_dim" in own:
+        kind, name = "i2v", "WanAnimate"
+    elif class_name == "VaceWanModel":
+        name, settings["vace_layers"] = "WanVACE", own.get("vace_layers") or [*range(0, layers, 2)]
+    elif kind not in (None, "t2v", "ti2v", "i2v", "flf2v"):
+        settings["model_type"] = kind  # So that the estimate says it is not counted.
     # Wan 2.2's experts say "i2v" too, but take no embedding of the image.
-    if own.get("model_type") in ("i2v", "flf2v") and not is_expert:
+    if kind in ("i2v", "flf2v") and not is_expert:
         settings |= {"image_dim": 1280, "added_kv_proj_dim": width}
-    if own.get("model_type") == "flf2v":
+    if kind == "flf2v":
         settings["pos_embed_seq_len"] = 2 * 257
-    note = f"{_OWN_CODE} {TWO_EXPERTS}" if is_expert else _OWN_CODE
-    if class_name == "WanModel":
-        return Preset("WanTransformer3DModel", settings, note=note)
-    settings["vace_layers"] = own.get("vace_layers") or list(range(0, layers, 2))
-    return Preset("WanVACETransformer3DModel", settings, note=note)
+    note = "It is estimated with diffusers' class. Wan's own code keeps more in fp32."
+    return Preset(f"{name}Transformer3DModel", settings, note=note, is_expert=is_expert)
+
+
+def _from_ltx(own: dict[str, Any]) -> Preset:
+    settings = {
+        name: value
+        for key, value in _without_idle_keys(own).items()
+        if (key, value) not in _LTX_GIVEN.items()
+        for name in _LTX_NAMES.get(key, (key,))
+    }
+    if (
+        own.get("caption_proj_before_connector")
+        or own.get("caption_projection_first_linear") is False
+    ):
+        settings["use_prompt_embeddings"] = False
+        settings.pop("caption_channels", None)
+    note = "It is estimated with diffusers' class, and without the text encoder's connectors."
+    return Preset("LTX2VideoTransformer3DModel", settings, note=note)

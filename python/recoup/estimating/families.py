@@ -25,6 +25,8 @@ class Family:
     #: As (channels, tokens a second).
     audio: tuple[int, int] = (1, 25)
     has_token_timesteps: bool = False
+    #: What the user should know of its inputs.
+    note: str = ""
 
     @property
     def is_video(self) -> bool:
@@ -68,6 +70,7 @@ _FAMILIES = {
     "SanaVideo": _like(_VIDEO, text_tokens=300),
     "SkyReelsV2": _like(_VIDEO, clip=Clip(97, 544, 960)),
     "Wan": _like(_VIDEO, clip=Clip(81, 720, 1280)),
+    "WanAnimate": _like(_VIDEO, clip=Clip(81, 720, 1280)),
     "WanVACE": _VIDEO,
     "AuraFlow": _like(_IMAGE, text_tokens=256),
     "Bria": _like(_PACKED_IMAGE, text_tokens=128),
@@ -111,6 +114,12 @@ def find_family(class_name: str, config: Mapping[str, Any]) -> Family | None:
         return _like(family, vae_stride=stride, clip=clip, has_token_timesteps=True)
     if name == "HunyuanVideo15" and config["target_size"] < 960:
         return _like(family, clip=Clip(121, 480, 848))
+    if name == "QwenImage" and config.get("use_layer3d_rope"):
+        note = "--frames counts images: the input, the layers (4 by default), and their composite."
+        return _like(family, clip=Clip(6, 640, 640), note=note)
+    if name == "QwenImage" and config.get("zero_cond_t"):
+        note = "--frames counts images: the result, and its references (1 by default)."
+        return _like(family, clip=Clip(2, 1024, 1024), note=note)
     if name == "CogVideoX":
         return _like(family, vae_stride=Clip(config["temporal_compression_ratio"], 8, 8))
     if name == "Cosmos" and config["extra_pos_embed_type"] is None:
@@ -137,10 +146,11 @@ class Preset:
     clip: Clip | None = None
     #: What the user should know of the result.
     note: str = ""
+    #: Whether it is one of two experts of the same sizes.
+    is_expert: bool = False
 
 
 _WAN = "WanTransformer3DModel"
-TWO_EXPERTS = "This is one of two experts, as when they are trained one at a time."
 PRESETS = {
     "wan-1.3b": Preset(
         _WAN, {"num_layers": 30, "num_attention_heads": 12, "ffn_dim": 8960}, Clip(81, 480, 832)
@@ -151,7 +161,7 @@ PRESETS = {
         {"num_layers": 30, "num_attention_heads": 24, "ffn_dim": 14336}
         | {"in_channels": _WAN_2_2_CHANNELS, "out_channels": _WAN_2_2_CHANNELS},
     ),
-    "wan-2.2-14b": Preset(_WAN, note=TWO_EXPERTS),
+    "wan-2.2-14b": Preset(_WAN, is_expert=True),
     "hunyuan-video": Preset("HunyuanVideoTransformer3DModel"),
     "hunyuan-video-1.5": Preset("HunyuanVideo15Transformer3DModel", {"target_size": 960}),
     "mochi": Preset("MochiTransformer3DModel"),
@@ -162,10 +172,16 @@ PRESETS = {
     "ltx-video": Preset("LTXVideoTransformer3DModel"),
     "ltx-2": Preset("LTX2VideoTransformer3DModel", {"rope_type": "split"}),
     "minimax-h3": Preset("MiniMaxH3Transformer3DModel"),
+    "flux": Preset("FluxTransformer2DModel", {"guidance_embeds": True}),
+    "qwen-image": Preset("QwenImageTransformer2DModel"),
+    "z-image": Preset("ZImageTransformer2DModel", {"axes_lens": [1536, 512, 512]}),
 }
+#: What `--adapter` takes, and how each is spelled in prose.
+ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 #: The first release of diffusers with each preset's class, where 0.35 lacks it.
 FIRST_RELEASES = {
     "HunyuanVideo15Transformer3DModel": "0.36",
+    "ZImageTransformer2DModel": "0.36",
     "LTX2VideoTransformer3DModel": "0.37",
     "MiniMaxH3Transformer3DModel": "0.40",
 }

@@ -156,6 +156,12 @@ def _siglip_image(batch: Batch) -> Tensor | None:
     return one.expand(batch.size, _SIGLIP_IMAGE_TOKENS, width) if width else None
 
 
+def _faces(batch: Batch) -> Tensor:
+    """Wan Animate's, for each frame but those of the first latent, which is the reference image."""
+    side = batch.setting("motion_encoder_size")
+    return batch.floats(3, max(batch.frames - batch.family.vae_stride.frames, 1), side, side)
+
+
 def _rotary_tables(batch: Batch) -> tuple[Tensor, ...] | None:
     if not batch.config.get("use_rotary_positional_embeddings"):
         return None
@@ -236,6 +242,11 @@ _RULES: dict[str, Callable[[Batch], object]] = {
     # Other conditions
     "encoder_hidden_states_image": _clip_image,
     "image_embeds": _siglip_image,
+    "pose_hidden_states": lambda b: b.video(b.setting("latent_channels"))[:, :, 1:],
+    "face_pixel_values": _faces,
+    "additional_t_cond": lambda b: (
+        _indices(b.size) if b.config.get("use_additional_t_cond") else None
+    ),
     "class_labels": _labels,
     "added_cond_kwargs": _added_conditions,
     "original_size": lambda b: b.floats(2),
@@ -246,7 +257,7 @@ _RULES: dict[str, Callable[[Batch], object]] = {
     "height": lambda b: b.grid.height,
     "width": lambda b: b.grid.width,
     "audio_num_frames": lambda b: b.audio_tokens,
-    "img_shapes": lambda b: [[tuple(b.grid)]] * b.size,
+    "img_shapes": lambda b: [[(1, *b.grid[1:])] * b.grid.frames] * b.size,
     "image_rotary_emb": _rotary_tables,
     "img_ids": lambda b: _positions(b, b.tokens),
     "txt_ids": lambda b: _positions(b, b.text_tokens),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,15 @@ FORMATS = ("fp8", "int8", "nf4")
 FORMAT_ALIASES = {"float8": "fp8", "qfloat8": "fp8", "qint8": "int8", "4bit": "nf4", "none": None}
 #: bitsandbytes keeps a scale in fp32 for so many weights.
 _NF4_GROUP = 64
+
+
+def format_like(quantization_config: object) -> str | None:
+    """The format with as many bits as a diffusers `quantization_config` gives a weight."""
+    config = quantization_config if isinstance(quantization_config, dict) else {}
+    words = [key for key in ("load_in_4bit", "load_in_8bit") if config.get(key)]
+    words += [str(config.get(key)) for key in ("quant_type", "weights_dtype", "weights", "bits")]
+    bits = set(re.findall(r"(?i)(?:int|float|fp|nf|_in_|\b)([48])(?![0-9])", " ".join(words)))
+    return "nf4" if "4" in bits else "int8" if bits else None  # Activations may have 8 beside 4.
 
 
 def stand_ins(model: nn.Module, blocks: list[nn.Module], name: str | None) -> dict[int, nn.Module]:
@@ -58,14 +68,19 @@ class _QuantizedLinear(nn.Module):
         self._format, self._shape = name, (layer.out_features, layer.in_features)
         count = math.prod(self._shape)
         if name == "nf4":
-            self.weight = _frozen(math.ceil(count / 2), 1, dtype=torch.uint8)
+            self.packed = _frozen(math.ceil(count / 2), 1, dtype=torch.uint8)
             self.scales = _frozen(math.ceil(count / _NF4_GROUP), 1, dtype=torch.float32)
         elif name == "int8":
-            self.weight = _frozen(*self._shape, dtype=torch.int8)
+            self.packed = _frozen(*self._shape, dtype=torch.int8)
             self.scales = _frozen(layer.out_features, dtype=torch.float32)
         else:
-            self.weight = _frozen(*self._shape, dtype=torch.float8_e4m3fn)
+            self.packed = _frozen(*self._shape, dtype=torch.float8_e4m3fn)
         self.bias = layer.bias
+
+    @property
+    def weight(self) -> Tensor:
+        """DoRA unpacks the weight for its norm, and LoKr looks at its shape."""
+        return self._unpack(torch.get_autocast_dtype(AUTOCAST_TYPE))
 
     def forward(self, x: Tensor) -> Tensor:
         is_cast = torch.is_autocast_enabled(AUTOCAST_TYPE)
@@ -84,7 +99,7 @@ class _QuantizedLinear(nn.Module):
 
     def _unpack(self, dtype: torch.dtype) -> Tensor:
         if self._format != "nf4":
-            return self.weight.to(dtype)
+            return self.packed.to(dtype)
         # bitsandbytes unpacks inside its product. If another operation read a small weight, the
         # tape would copy it.
-        return torch.ones(self._shape, dtype=dtype, device=self.weight.device)
+        return torch.ones(self._shape, dtype=dtype, device=self.packed.device)

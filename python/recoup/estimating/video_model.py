@@ -20,9 +20,10 @@ from .._pytorch import trees
 from ..errors import ArgumentError, RecoupError
 from ..settings import format_bytes
 from .clips import Clip
-from .configs import find_config
-from .families import FIRST_RELEASES, find_family, guess_family
+from .configs import find_config, settings_for
+from .families import ADAPTERS, FIRST_RELEASES, find_family, guess_family
 from .inputs import Batch, make_inputs
+from .quantized import format_like
 from .sketch import sketch
 from .trace import squared_error, trace
 from .traced import Trace, Training
@@ -34,6 +35,9 @@ _MOST_MODULES = 30_000
 _MOST_WEIGHT_BYTES = 2**44
 LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 ALL_LINEAR = "all-linear"
+_UNQUANTIZED = (
+    "Its quantization_config is not counted: that takes frozen weights of 4 or 8 bits, and --lora."
+)
 _ANY_OTHER = "For any other model, call recoup.estimate(model, inputs)."
 
 
@@ -44,9 +48,11 @@ class VideoModel:
         diffusers = _require("diffusers")
         preset = find_config(source)
         self.notes = [preset.note] if preset.note else []
+        self.is_expert = preset.is_expert
         model_class = _find_class(diffusers, preset.class_name)
         with self._blaming("build"), torch.device("meta"), _limiting_modules():
-            self.module = model_class.from_config(preset.config).train()
+            settings = settings_for(model_class, preset.config)
+            self.module = model_class.from_config(settings).train()
             if (weight_bytes := total_bytes(self.module.parameters())) > _MOST_WEIGHT_BYTES:
                 raise ArgumentError(f"its sizes make {format_bytes(weight_bytes)} of weights")
             config = self.module.config
@@ -60,6 +66,17 @@ class VideoModel:
             self.family = dataclasses.replace(family, vae_stride=vae_stride or family.vae_stride)
             self.geometry = self.family.geometry(config)
             self._most_patches = min(config.get("rope_max_seq_len", _MOST_PATCHES), _MOST_PATCHES)
+        self.notes += [self.family.note] if self.family.note else []
+        unused = {k: v for k, v in preset.config.items() if k not in settings and v is not None}
+        self._quantization = unused.pop("quantization_config", None)
+        self._quantize: str | None = None
+        if unused:
+            self.notes.append(
+                f"diffusers' {preset.class_name} takes no {_json.printable(', '.join(unused))}. "
+                "Whatever that adds to the model is not counted."
+            )
+        if self._quantization is not None:
+            self.notes.append(_UNQUANTIZED)
         self.text_tokens = self.family.text_tokens
         self.standard_clip = preset.clip or self.family.clip
         # As `from_pretrained` loads it, which leaves a few small layers in fp32.
@@ -68,14 +85,25 @@ class VideoModel:
             if kept.isdisjoint(name.split(".")) and parameter.is_floating_point():
                 parameter.data = parameter.data.to(dtype)
 
-    def add_lora(self, rank: int, targets: list[str] | None = None) -> None:
-        """Its weights are in fp32, as trainers keep them."""
+    def add_lora(self, rank: int, targets: list[str] | None = None, adapter: str = "lora") -> None:
+        """As peft makes it. Its weights are in fp32, as trainers keep them."""
         peft = _require("peft")
         names = self._lora_layers(targets)
         self.module.requires_grad_(False)
-        with self._blaming("add LoRA to"), torch.device("meta"):
-            settings = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=names)
+        with self._blaming(f"add {ADAPTERS[adapter]} to"), torch.device("meta"):
+            if adapter == "lokr":
+                settings = peft.LoKrConfig(r=rank, alpha=rank, target_modules=names)
+            else:
+                settings = peft.LoraConfig(
+                    r=rank, lora_alpha=rank, target_modules=names, use_dora=adapter == "dora"
+                )
             peft.inject_adapter_in_model(settings, self.module)
+        self._quantize = format_like(self._quantization)
+        if self._quantize is not None:
+            self.notes[self.notes.index(_UNQUANTIZED)] = (
+                f"Its quantization_config makes --quantize {self._quantize} the default. That "
+                "covers every linear layer of the blocks, even those that the configuration skips."
+            )
         self.train_in_fp32()
 
     def _lora_layers(self, targets: list[str] | None) -> list[str]:
@@ -139,7 +167,9 @@ class VideoModel:
     def trace(
         self, latent: Clip, batch_size: int, training: Training, *, sketching: bool = False
     ) -> Trace:
-        training = dataclasses.replace(training, loss=_loss)
+        training = dataclasses.replace(
+            training, loss=_loss, quantize=training.quantize or self._quantize
+        )
         with self._blaming("run", "If its inputs are the cause, give them to recoup.estimate."):
             run = sketch if sketching else trace
             traced = run(self.module, self.inputs(latent, batch_size), training)
@@ -154,7 +184,11 @@ class VideoModel:
                 warnings.filterwarnings("ignore", module=r"torch\.")
                 yield
         except Exception as error:
-            cause = error if isinstance(error, RecoupError) else f"{type(error).__name__}: {error}"
+            cause = (
+                error
+                if isinstance(error, (RecoupError, ValueError))
+                else f"{type(error).__name__}: {error}"
+            )
             message = _json.printable(" ".join(str(cause).split())).rstrip(".")
             raise ArgumentError(f"cannot {action} {self.name}: {message}. {advice}") from error
 

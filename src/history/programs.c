@@ -4,6 +4,10 @@
 #include "graph/graph.h"
 #include "graph/model.h"
 
+/* A much smaller call's backward is mostly its weights' gradients. Scaled up, those would hide
+ * where the real peak is, so the modelled backward is the better guide. */
+#define MOST_BORROWED_GROWTH 2.0
+
 void rc_programs_note_change(rc_programs *programs, rc_program *program) {
     rc_options_clear(&program->frontier);
     programs->changes++;
@@ -109,7 +113,7 @@ recoup_status rc_programs_borrow_backward(const rc_programs *programs, rc_progra
             continue;
         double growth = rc_model_growth(&program->graph, &other->graph);
         double nearness = growth <= 1 ? growth : 1 / (growth * growth);
-        if (nearness <= best) continue;
+        if (nearness <= best || growth > MOST_BORROWED_GROWTH) continue;
         donor = other;
         best = nearness;
     }

@@ -80,11 +80,14 @@ static bool shed_by_count(rc_step_state *step, int64_t most_bytes) {
 bool rc_room_shed_to(recoup_ledger *ledger, int64_t most_bytes) {
     rc_step_state *step = &ledger->step;
     double began_seconds = rc_now_seconds();
+    int64_t gap_peak_bytes = step->meter.gap_peak_bytes;
     while (rc_used_bytes(step) > most_bytes && shed_by_count(step, most_bytes)) {
         step->has_shed = true;
         rc_measure_poll(ledger);
         rc_meter_read(&step->meter);
     }
+    /* The peak since the last reading includes what has just been shed, which is no rise. */
+    step->meter.gap_peak_bytes = RC_MAX(gap_peak_bytes, step->meter.level_bytes);
     step->plan_seconds += rc_now_seconds() - began_seconds;
     return rc_used_bytes(step) <= most_bytes;
 }

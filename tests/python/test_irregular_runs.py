@@ -92,10 +92,18 @@ def test_a_long_clip_after_images_needs_no_more_than_the_next(budget):
     assert first <= (12 * MIB if budget != "min" else 1.1 * second)
 
 
-def test_a_heavy_loss_seen_at_a_small_shape_is_provided_for_at_a_large_one(device, request):
-    if device.type == "cuda":
-        reason = "the loss passes the budget by under 1% before anything is shed"
-        request.applymarker(pytest.mark.xfail(raises=AssertionError, reason=reason))
+def test_a_step_thirty_times_larger_than_any_before_keeps_a_budget_near_its_floor():
+    model, clip = Transformer(), tokens(240)
+    recoup.apply(model, budget="min", offload=False)
+    train(model, clip, steps=2)
+    budget_bytes = int(1.1 * peak_of(lambda: train(model, clip)))
+    handle = recoup.apply(model, budget=f"+{budget_bytes}B", offload=False)
+    train(model, tokens(8), steps=4)
+    assert peak_of(lambda: train(model, clip)) <= budget_bytes
+    assert handle.stats().steps_over_budget == 0
+
+
+def test_a_heavy_loss_seen_at_a_small_shape_is_provided_for_at_a_large_one():
     model, classes = Transformer(), torch.ones(WIDTH, 10 * WIDTH, device=devices.current())
 
     def step(count, is_heavy):
@@ -123,7 +131,9 @@ def test_compiled_blocks_that_were_kept_can_still_be_shed():
     assert handle.stats().rerun_calls > 0
 
 
-def test_steps_over_the_budget_are_counted_and_a_worse_one_warns_again():
+def test_steps_over_the_budget_are_counted_and_a_worse_one_warns_again(device):
+    if device.type == "cuda":  # Below an earlier test's peak, PyTorch only bounds a step's.
+        torch.cuda.reset_peak_memory_stats()
     model = Transformer()
     handle = recoup.apply(model, budget="+2MiB")
     train(model, tokens(32), steps=2)

@@ -159,6 +159,18 @@ def test_full_checkpointings_peak_is_a_budget_that_holds_and_offloads(small_work
     assert stats.offloaded_bytes > 0
 
 
+def test_the_floor_of_a_tiny_step_under_autocast_is_below_full_checkpointing(small_workspaces):
+    full, run, lengths = Run(), Run(), [256 // BATCH] * 3
+    for block in full.model:
+        block.forward = functools.partial(
+            torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
+        )
+    full.train(lengths)
+    recoup.apply(run.model, budget="min")
+    run.train(lengths)
+    assert run.peaks[-1] <= full.peaks[-1]
+
+
 def test_auto_budget_leaves_room_for_optimizer_state_on_a_small_device(small_workspaces):
     plain = Run()
     plain.train([TOKENS // 2] * 2)

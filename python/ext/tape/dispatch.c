@@ -170,7 +170,10 @@ static int list_inputs(dispatched *p) {
         operand *o = &call->operands.at[i];
         call->position = rc_mix(call->position, (uintptr_t)o->view.dtype);
         if (o->weight) {
-            bool is_matrix = p->info->kind != RECOUP_OP_OTHER && PyTuple_Size(o->view.size) > 1;
+            /* Under autocast, a product's weight is read by a cast. */
+            bool is_matrix =
+                (p->info->kind != RECOUP_OP_OTHER || (p->info->traits & TAKES_DTYPE)) &&
+                PyTuple_Size(o->view.size) > 1;
             if (p->replayable && weight_note_replayed_from(call, o->weight, is_matrix) < 0)
                 return -1;
             continue;

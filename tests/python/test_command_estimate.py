@@ -7,7 +7,7 @@ import torch
 
 from recoup.estimating import machines
 from recoup.estimating.video_model import VideoModel
-from support.commands import RESAVED, json_of, output_of, refusal_of
+from support.commands import RESAVED, json_of, output_of, refusal_of, run
 
 GIB = 2**30
 SMALL_WAN = {
@@ -89,6 +89,32 @@ def test_the_answer_comes_first_with_a_line_that_apply_takes(config):
     assert auto["peak_bytes"] < 4.5 * GIB < tight["weights_bytes"]
     assert f"{auto['host_bytes'] / GIB:.1f} GiB of the 16.0 GiB of RAM" in tight["answer"]
     assert tight["answer"].endswith('recoup.apply(model, device="cuda", budget="4.5GiB")')
+
+
+@pytest.mark.parametrize("argv", ["--lora 8", "--lora 8 --gpu 3060-5GB --size 480p", "--ranks 2"])
+def test_a_job_has_one_floor_whichever_command_gives_it(argv, config, tmp_path):
+    path = tmp_path / "profile.json"
+    floor = estimate(config(**WIDE | {"num_layers": 4}), *argv.split(), "--save-profile", path)[
+        "floor_bytes"
+    ]
+    for share, fits in ((1, True), (0.98, False)):
+        status, out, _ = run("plan", path, "--json", "--budget", f"{int(share * floor)}B")
+        assert (json.loads(out)["floor_bytes"], status == 0) == (floor, fits)
+
+
+def test_the_waiting_expert_takes_room_on_the_card_or_in_ram(config):
+    job = (config(**WIDE | {"num_layers": 4}), "--lora", 8)
+    one, both = estimate(*job), estimate(*job, "--both-experts")
+    assert both["weights_bytes"] == 2 * one["weights_bytes"]
+    added = both["policies"]["full"]["peak_bytes"] - one["policies"]["full"]["peak_bytes"]
+    assert added == one["weights_bytes"] + one["optimizer_bytes"]
+    # Each has 2.6 GiB in its blocks, and 0.4 outside them.
+    assert both["floor_bytes"] - one["floor_bytes"] < 0.6 * GIB
+    tight = (*job, "--both-experts", "--weights", "stream", "--budget", "4.5GiB", "--ram")
+    auto = estimate(*tight, "16GiB")["policies"]["auto"]
+    assert auto["fits"] and 5.2 * GIB < auto["host_bytes"] < both["weights_bytes"]
+    assert not estimate(*tight, "4GiB")["policies"]["auto"]["fits"]
+    assert estimate(*tight, "4GiB", "--disk", "20GiB")["disk_bytes"] > 5.2 * GIB
 
 
 def test_a_drive_takes_the_weights_that_ram_has_no_room_for(config):

@@ -86,6 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--master-weights", action="store_true", help="keep all trained weights in fp32")
     add("--optimizer", default="adamw", help=f"{', '.join(OPTIMIZERS)} (default: adamw)")
     add("--ranks", "--fsdp-ranks", type=int, default=1, metavar="N", help="shard over N GPUs")
+    add("--both-experts", action="store_true", help="two such models take turns, as in Wan 2.2")
     add("--accumulate", action="store_true", help="gradients are accumulated over steps")
     add("--budget", default="auto", help="such as 70GiB, +20GiB or 90%% (default: all of the GPU)")
     _replanning.add_policy_arguments(parser)
@@ -188,6 +189,7 @@ def training_of(args: argparse.Namespace) -> Training:
         optimizer=parse_optimizer(args.optimizer),
         ranks=parse_ranks(args.ranks),
         accumulate=args.accumulate,
+        experts=1 + args.both_experts,
         autocast=None if _dtype(args) == torch.float32 else _dtype(args),
         gaps=allocator.gaps_on(machine, may_expand=not args.no_expandable_segments),
     )
@@ -278,8 +280,8 @@ def build_model(args: argparse.Namespace, rank: int) -> VideoModel:
     from ..estimating.video_model import VideoModel
 
     model = VideoModel(args.model, _dtype(args), args.vae_stride)
-    if model.is_expert:
-        model.notes.append("This is one of two experts, as when they are trained one at a time.")
+    if model.is_expert and not args.both_experts:
+        model.notes.append("This is one of two experts. For both in one run, add --both-experts.")
     model.text_tokens = args.text_tokens or model.text_tokens
     if rank:
         # Also as a trainer's configuration lists them: ["to_q", "to_k"]
@@ -302,6 +304,7 @@ def _describe_training(args: argparse.Namespace, training: Training) -> str:
         f"a batch of {args.batch_size}",
     ]
     parts += [f"frozen weights in {training.quantize}"] * (training.quantize is not None)
+    parts += ["both experts"] * args.both_experts
     parts += ["accumulating gradients"] * training.accumulate
     parts += [f"each of {training.ranks} FSDP ranks"] * (training.ranks > 1)
     return ", ".join(parts)

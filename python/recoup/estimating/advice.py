@@ -26,8 +26,7 @@ def answer(
     if not auto.fits:
         needed = format_bytes(auto.peak_bytes) if budget.kind == "min" else None
         return f"It does not fit {place}: it needs {needed or compare.format_floor(floor)}."
-    gain = round(100 * (1 - auto.seconds / full.seconds)) if full.seconds else 0
-    cost = f"{abs(gain)}% {'less' if gain > 0 else 'more'} time than" if gain else "the time of"
+    cost = compare.describe_gain(auto.seconds, full.seconds)
     unless = "" if full.fits else ", which does not fit"
     on_disk = f" and {format_bytes(disk_bytes)} of the drive" if disk_bytes else ""
     return (

@@ -57,7 +57,7 @@ class Estimate:
     #: What "auto" takes of a GPU's drive. A policy's `host_bytes` are then those in RAM.
     disk_bytes: int
     policies: dict[str, Outcome]
-    #: The one that "auto" was planned from.
+    #: With the weights planned if that lowers the floor, so that it serves any budget.
     _profile: Profile = field(repr=False, compare=False)
     _training: Training = field(repr=False, compare=False)
 
@@ -226,10 +226,13 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
     budget = kept.memory.stated(kept.budget)
 
     def outcome(profile: Profile, policy: Policy) -> Outcome:
-        found = compare.outcome(profile, policy, budget, traced.after_step_bytes)
-        if not training.disk_bytes:
+        found = compare.outcome(profile, policy, budget)
+        if not training.disk_bytes and training.experts == 1:
             return found
-        return dataclasses.replace(found, host_bytes=traced.ram_and_disk_bytes(profile, policy)[0])
+        ram_bytes, disk_bytes = traced.ram_and_disk_bytes(profile, policy)
+        return dataclasses.replace(
+            found, host_bytes=ram_bytes if training.machine.is_gpu else disk_bytes
+        )
 
     policies = {
         policy.name: outcome(traced.profiles_for(policy)[0], policy)
@@ -237,33 +240,29 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
         if policy.name != "auto"
     }
 
-    def settled_auto(unsettled: Profile) -> tuple[Profile, Outcome]:
-        profile = traced.settled(unsettled)
-        planned = outcome(profile, Policy())
-        starts = traced.spare_bytes_in(unsettled, Policy()) >= 0
-        return profile, dataclasses.replace(planned, fits=planned.fits and starts)
-
-    (profile, auto), *others = map(settled_auto, traced.profiles_for(Policy()))
+    settled = [traced.settled(each) for each in traced.profiles_for(Policy())]
+    floor, leanest = min(
+        ((compare.floor(each), each) for each in settled), key=lambda pair: pair[0].bytes
+    )
+    (profile, auto), *others = ((each, outcome(each, Policy())) for each in settled)
     for other, planned in others:
         # On a CPU, weights are streamed only if nothing else meets the budget.
         is_faster = training.machine.is_gpu and _WORTH_STREAMING * planned.seconds < auto.seconds
         if not auto.fits or (planned.fits and is_faster):
             profile, auto = other, planned
     policies["auto"] = auto
-    listed_bytes = held.weights_bytes + held.optimizer_bytes
-    listed_bytes += held.gradients_bytes if training.accumulate else 0
     return Estimate(
         gpu=training.machine.name,
         tokens=traced.tokens,
-        weights_bytes=held.weights_bytes,
-        gradients_bytes=held.gradients_bytes,
-        optimizer_bytes=held.optimizer_bytes,
+        weights_bytes=training.experts * held.weights_bytes,
+        gradients_bytes=held.gradients_bytes * (training.experts if training.accumulate else 1),
+        optimizer_bytes=training.experts * held.optimizer_bytes,
         activations_bytes=kept.plan(Policy("none")).kept_bytes,
-        other_bytes=kept.memory.held_bytes - listed_bytes,
-        budget_bytes=traced.floor.bytes if budget.kind == "min" else budget.bytes,
-        floor_bytes=traced.floor.bytes,
+        other_bytes=kept.memory.held_bytes - training.experts * traced.model_bytes,
+        budget_bytes=floor.bytes if budget.kind == "min" else budget.bytes,
+        floor_bytes=floor.bytes,
         disk_bytes=traced.ram_and_disk_bytes(profile, Policy())[1] if training.disk_bytes else 0,
         policies=policies,
-        _profile=profile,
+        _profile=leanest,
         _training=training,
     )

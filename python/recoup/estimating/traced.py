@@ -13,10 +13,9 @@ from torch import Tensor
 
 from .._devices.headroom import ceiling_bytes
 from .._weights.drive import Rates
-from .._weights.model import DEFAULT_SLOTS
 from ..blocks import Selector
 from ..profiles import Link, Policy, Profile, compare
-from ..profiles.profile import MOST_BYTES, USUAL_DISK_RATE
+from ..profiles.profile import MOST_BYTES, USUAL_DISK_RATE, Forecast
 from ..settings import Budget
 from .allocator import NO_GAPS, Gaps
 from .machines import Machine
@@ -45,6 +44,8 @@ class Training:
     optimizer: str = "adamw"
     ranks: int = 1
     accumulate: bool = False
+    #: How many models of these sizes take turns to train, as Wan 2.2's two do.
+    experts: int = 1
     autocast: torch.dtype | None = None
     loss: Callable[[Any], Tensor] | None = None
     blocks: Selector | None = None
@@ -82,29 +83,26 @@ class Trace:
     def _streaming(self, weights: str, streamed_bytes: int | None = None) -> Profile:
         """As in training, weights go to a drive unless they fit in the ample part of the RAM."""
         profile = self.kept.with_weights(weights)
-        all_bytes, training = profile.weight_bytes, self.training
+        training, own_bytes = self.training, profile.weight_bytes
+        all_bytes, idle_bytes = training.experts * own_bytes, (training.experts - 1) * own_bytes
         ram = next((link for link in profile.links if link.name == "host"), None)
         ample_bytes = ram.capacity_bytes - ram.scarce_bytes if ram else 0
         if not ample_bytes < all_bytes <= training.disk_bytes:
-            return profile
+            return _with_idle_away(profile, idle_bytes)
         rates, links, share = _rates_of(training), [], 0.0
         if ram:
-            streamed_bytes = all_bytes if streamed_bytes is None else streamed_bytes
+            streamed_bytes = idle_bytes + (own_bytes if streamed_bytes is None else streamed_bytes)
             room_bytes = ram.capacity_bytes - self._input_bytes
             share = rates.ram_share(self._forward_rate, streamed_bytes, room_bytes)
-            left_bytes = ram.capacity_bytes - int(share * streamed_bytes)
-            links.append(
-                dataclasses.replace(
-                    ram, capacity_bytes=left_bytes, scarce_bytes=min(ram.scarce_bytes, left_bytes)
-                )
-            )
+            links.append(_shrunk(ram, int(share * streamed_bytes)))
         idle_rate = max(
             rates.drive - (1 - share) * self._forward_rate, _LEAST_IDLE_SHARE * rates.drive
         )
         drive = _link("disk", training.disk_bytes - all_bytes, idle_rate)
         links.append(dataclasses.replace(drive, frugal=True, scarce_bytes=drive.capacity_bytes))
         home = _link("weights", 0, rates.mixed(share))
-        return dataclasses.replace(profile, links=tuple(links), home=home)
+        memory = profile.memory.holding(-idle_bytes)
+        return dataclasses.replace(profile, links=tuple(links), home=home, memory=memory)
 
     @cached_property
     def _input_bytes(self) -> int:
@@ -119,96 +117,57 @@ class Trace:
         return float(sum(calls["weight_bytes"]) / max(seconds, _LATENCY_SECONDS))
 
     def ram_and_disk_bytes(self, profile: Profile, policy: Policy) -> tuple[int, int]:
-        """What a GPU's plan takes of each. All weights that go to the drive do so at loading."""
+        """What a plan takes of each, with the weights that were given room there beforehand."""
         plan = compare.plan_for(profile, policy, profile.memory.stated(profile.budget))
-        taken = {
-            link.name: count for link, count in zip(profile.links, plan.tier_bytes, strict=False)
-        }
-        ram_bytes, disk_bytes = taken.get("host", 0), taken.get("disk", 0)
-        if profile.home is None:
-            return ram_bytes, disk_bytes
-        if "host" in taken:
-            ram_bytes += self.kept.links[0].capacity_bytes - profile.links[0].capacity_bytes
-        return ram_bytes, disk_bytes + profile.weight_bytes
+        taken = {link.name: link.capacity_bytes for link in self.kept.links}
+        for link, count in zip(profile.links, plan.tier_bytes, strict=False):
+            taken[link.name] += count - link.capacity_bytes
+        return taken.get("host", 0), taken.get("disk", 0)
 
     def spare_bytes(self, policy: Policy) -> int:
         """What the policy's leanest plan leaves of the budget; negative if it is over."""
-        return max(self.spare_bytes_in(each, policy) for each in self.profiles_for(policy))
-
-    def spare_bytes_in(self, profile: Profile, policy: Policy) -> int:
-        spare_bytes = compare.spare_bytes(profile, policy, self.after_step_bytes)
-        if policy.name != "auto":
-            return spare_bytes
-        return spare_bytes - (self._least_bytes(profile) - self._lean_bytes(profile))
+        return max(compare.spare_bytes(each, policy) for each in self.profiles_for(policy))
 
     @property
     def fits(self) -> bool:
         return self.spare_bytes(Policy()) >= 0
 
-    @cached_property
-    def floor(self) -> Budget:
-        profiles = self.profiles_for(Policy())
-        floors = [
-            each.memory.least_budget(each.budget, self._least_bytes(each)) for each in profiles
-        ]
-        return min(floors, key=lambda floor: floor.bytes)
-
-    def _lean_bytes(self, profile: Profile) -> int:
-        return compare.bounded_bytes(profile.plan(Policy()), profile.budget, self.after_step_bytes)
-
-    def _least_bytes(self, profile: Profile) -> int:
-        """For the leanest plan, and on a GPU for the first step too.
-
-        The first call of each kind of block runs before anything is known of it, and offloads only
-        its arguments. Its backward then replays from those, which may take more than any plan does.
-        Streamed weights have their usual slots, where the leanest plan may have fewer.
-        """
-        lean_bytes = self._lean_bytes(profile)
-        if not (self.training.machine.is_gpu and profile.links):
-            return lean_bytes
-        left_bytes = self._input_bytes
-        left_bytes += profile.weight_bytes * (profile.weights != "keep" and not profile.home)
-        links = []
-        for link in profile.links:
-            links.append(
-                dataclasses.replace(link, capacity_bytes=min(left_bytes, link.capacity_bytes))
-            )
-            left_bytes -= links[-1].capacity_bytes
-        first = profile.plan(Policy(), 0, tuple(links))
-        first_bytes = first.peak_bytes
-        if 0 < first.weight_slots < DEFAULT_SLOTS and profile.budget.kind != "min":
-            first_bytes += (DEFAULT_SLOTS - first.weight_slots) * max(profile.calls["weight_bytes"])
-        return max(lean_bytes, first_bytes)
-
     def settled(self, profile: Profile) -> Profile:
         """As "auto" settles on a GPU. Blocks that stay leave their share of the RAM to the rest."""
-        widened = self._with_settled_margin(profile)
-        if not (self.training.machine.is_gpu and profile.home):
-            return widened
-        plan = compare.plan_for(widened, Policy(), widened.budget)
-        split = self._streaming(profile.weights, profile.weight_bytes - plan.staying_bytes)
-        return dataclasses.replace(split, memory=widened.memory)
-
-    def _with_settled_margin(self, profile: Profile) -> Profile:
-        """The margin is wider on a GPU that has room to spare."""
-        if not self.training.machine.is_gpu or profile.budget.kind in ("extra", "min"):
+        if not self.training.machine.is_gpu:
             return profile
-        memory, lean_bytes = profile.memory, self._lean_bytes(profile)
+        memory = profile.memory
+        lean_bytes = compare.bounded_bytes(profile, profile.plan(Policy()), Budget("auto"))
         lost_bytes = int(self.training.gaps.settled_share * memory.free_bytes)
         most_bytes = ceiling_bytes(memory.free_bytes, lean_bytes, lost_bytes)
-        most_bytes = max(most_bytes, lean_bytes + _ROUNDING_BYTES)
-        limit_bytes = memory.limit_bytes(profile.budget)
-        if limit_bytes <= most_bytes:
+        settled_bytes = memory.held_bytes + max(most_bytes, lean_bytes + _ROUNDING_BYTES)
+        forecast = dataclasses.replace(
+            profile.forecast, settled_bytes=min(settled_bytes, MOST_BYTES)
+        )
+        profile = dataclasses.replace(profile, forecast=forecast)
+        if not profile.home:
             return profile
-        margin = 1 - (1 - memory.total_margin) * most_bytes / limit_bytes
-        return dataclasses.replace(profile, memory=dataclasses.replace(memory, total_margin=margin))
+        plan = compare.plan_for(profile, Policy(), profile.budget)
+        split = self._streaming(profile.weights, profile.weight_bytes - plan.staying_bytes)
+        return dataclasses.replace(split, forecast=forecast)
+
+    @property
+    def model_bytes(self) -> int:
+        """What one model holds between steps."""
+        held = self.footprint
+        return (
+            held.weights_bytes
+            + held.optimizer_bytes
+            + held.gradients_bytes * self.training.accumulate
+        )
 
     @cached_property
     def kept(self) -> Profile:
         step, machine = self.step, self.training.machine
         links = links_of(self.training)
         usable_share = (1 - step.memory.total_margin) * (1 - self.training.gaps.lean_share)
-        held_bytes = min(self.held_bytes + machine.overhead_bytes, MOST_BYTES)
+        idle_bytes = (self.training.experts - 1) * self.model_bytes
+        held_bytes = min(self.held_bytes + idle_bytes + machine.overhead_bytes, MOST_BYTES)
         return dataclasses.replace(
             step,
             about=dataclasses.replace(
@@ -226,7 +185,26 @@ class Trace:
             ),
             links=links,
             home=None if links or machine.is_gpu else _temporary_file(machine),
+            forecast=Forecast(min(self.after_step_bytes, MOST_BYTES), machine.is_gpu),
         )
+
+
+def _with_idle_away(profile: Profile, idle_bytes: int) -> Profile:
+    """The blocks of an expert whose turn it is not take their room in the first tier."""
+    links = list(profile.links)
+    if links:
+        idle_bytes = min(idle_bytes, links[0].capacity_bytes)
+        links[0] = _shrunk(links[0], idle_bytes)
+    return dataclasses.replace(
+        profile, links=tuple(links), memory=profile.memory.holding(-idle_bytes)
+    )
+
+
+def _shrunk(link: Link, count: int) -> Link:
+    left_bytes = link.capacity_bytes - count
+    return dataclasses.replace(
+        link, capacity_bytes=left_bytes, scarce_bytes=min(link.scarce_bytes, left_bytes)
+    )
 
 
 def _temporary_file(machine: Machine) -> Link:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from .._weights.model import DEFAULT_SLOTS
 from ..settings import OFFLOAD_POLICIES, Budget, format_bytes, round_up_as_shown
 from .profile import Plan, Policy, Profile
 
@@ -46,14 +48,20 @@ def policies(profile: Profile, p: float | None = None, n_layer: int | None = Non
 
 def plan_for(profile: Profile, policy: Policy, budget: Budget) -> Plan:
     """Under "min", a plan fits if the device has room for it."""
-    is_floor = budget.kind == "min" and policy.name == "auto"
-    return profile.plan(policy, 0 if is_floor else _room_bytes(profile, budget))
+    limit_bytes, settled_bytes = _room_bytes(profile, budget), profile.forecast.settled_bytes
+    if policy.name == "auto" and budget.kind == "min":
+        limit_bytes = 0
+    elif policy.name == "auto" and budget.kind != "extra" and settled_bytes:
+        limit_bytes = min(limit_bytes, max(settled_bytes - profile.memory.held_bytes, 0))
+    return profile.plan(policy, limit_bytes)
 
 
-def outcome(profile: Profile, policy: Policy, budget: Budget, after_step_bytes: int = 0) -> Outcome:
-    """`after_step_bytes` is a peak that comes after backward, as the optimizer's."""
+def outcome(profile: Profile, policy: Policy, budget: Budget) -> Outcome:
     plan, memory = plan_for(profile, policy, budget), profile.memory
-    added_bytes = _highest_bytes(plan, after_step_bytes)
+    added_bytes = _highest_bytes(profile, plan)
+    needed_bytes = bounded_bytes(profile, plan, budget)
+    if policy.name == "auto" and profile.forecast.counts_first_step:
+        needed_bytes = max(needed_bytes, _first_step_bytes(profile))
     return Outcome(
         label=str(policy),
         peak_bytes=memory.held_bytes + memory.total_reserve_bytes + added_bytes,
@@ -62,19 +70,49 @@ def outcome(profile: Profile, policy: Policy, budget: Budget, after_step_bytes: 
         streamed_bytes=plan.streamed_bytes,
         relative_time=plan.relative_time,
         seconds=plan.seconds,
-        fits=bounded_bytes(plan, budget, after_step_bytes) <= _room_bytes(profile, budget),
+        fits=needed_bytes <= _room_bytes(profile, budget),
     )
 
 
-def bounded_bytes(plan: Plan, budget: Budget, after_step_bytes: int) -> int:
+def bounded_bytes(profile: Profile, plan: Plan, budget: Budget) -> int:
     """The peak that a budget has to allow. One of what a step adds ends with backward."""
-    return plan.peak_bytes if budget.kind == "extra" else _highest_bytes(plan, after_step_bytes)
+    return plan.peak_bytes if budget.kind == "extra" else _highest_bytes(profile, plan)
 
 
-def spare_bytes(profile: Profile, policy: Policy, after_step_bytes: int) -> int:
+def spare_bytes(profile: Profile, policy: Policy) -> int:
     """What the policy's leanest plan leaves of the profile's budget; negative if it is over."""
-    peak_bytes = bounded_bytes(profile.plan(policy), profile.budget, after_step_bytes)
-    return _room_bytes(profile, profile.budget) - peak_bytes
+    return _room_bytes(profile, profile.budget) - _least_bytes(profile, policy)
+
+
+def floor(profile: Profile) -> Budget:
+    """The least budget that works, in the terms of the profile's."""
+    return profile.memory.least_budget(profile.budget, _least_bytes(profile, Policy()))
+
+
+def _least_bytes(profile: Profile, policy: Policy) -> int:
+    lean_bytes = bounded_bytes(profile, profile.plan(policy), profile.budget)
+    if policy.name == "auto" and profile.forecast.counts_first_step:
+        return max(lean_bytes, _first_step_bytes(profile))
+    return lean_bytes
+
+
+def _first_step_bytes(profile: Profile) -> int:
+    """The first call of each kind of block runs before anything is known of it.
+
+    It offloads only its arguments, and its backward replays from those, which may take more than
+    any plan does. Streamed weights have their usual slots, where the leanest plan may have fewer.
+    """
+    if not profile.links:
+        return 0
+    left_bytes, links = sum(profile.plan(Policy("full_offload")).tier_bytes), []
+    for link in profile.links:
+        links.append(dataclasses.replace(link, capacity_bytes=min(left_bytes, link.capacity_bytes)))
+        left_bytes -= links[-1].capacity_bytes
+    first = profile.plan(Policy(), 0, tuple(links))
+    more_slots = DEFAULT_SLOTS - first.weight_slots
+    if first.weight_slots and more_slots > 0 and profile.budget.kind != "min":
+        return first.peak_bytes + more_slots * int(max(profile.calls["weight_bytes"]))
+    return first.peak_bytes
 
 
 def rows(outcomes: Mapping[str, Outcome], budget: Budget, tier: str) -> list[tuple[str, ...]]:
@@ -123,9 +161,10 @@ def align(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def _highest_bytes(plan: Plan, after_step_bytes: int) -> int:
+def _highest_bytes(profile: Profile, plan: Plan) -> int:
     """Planned weights are still there after backward."""
-    return max(plan.peak_bytes, after_step_bytes + plan.staying_bytes + plan.slot_bytes)
+    after_bytes = profile.forecast.after_step_bytes + plan.staying_bytes + plan.slot_bytes
+    return max(plan.peak_bytes, after_bytes)
 
 
 def _verdict(each: Outcome, budget: Budget) -> str:

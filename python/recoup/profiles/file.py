@@ -10,6 +10,7 @@
                       it does not, and plans do
     home              the link behind which streamed weights lie already, or null if they take room
                       in `links`. A tier of the same name shares that link
+    forecast          the fields of `Forecast`, only in an estimate's profile
     lead_in_bytes     the peak before the first block
     calls             a table of recoup_call, with each block's `name`
     graphs            for each structure a recoup_graph: `flags`, the list `edges`, the tables
@@ -37,7 +38,7 @@ from .. import _json
 from ..errors import RecoupError
 from ..settings import POLICIES, Budget, format_bytes, parse_budget, parse_choice
 from . import tables
-from .profile import MOST_BYTES, WEIGHTS, About, Link, Memory, Policy, Profile
+from .profile import MOST_BYTES, WEIGHTS, About, Forecast, Link, Memory, Policy, Profile
 
 FORMAT = "recoup-profile"
 VERSION = 2
@@ -56,6 +57,7 @@ def save(profile: Profile, path: str | os.PathLike[str]) -> None:
         "links": [asdict(link) for link in profile.links],
         "weights": profile.weights,
         "home": profile.home and asdict(profile.home),
+        **({"forecast": asdict(profile.forecast)} if profile.about.simulated else {}),
         "lead_in_bytes": profile.lead_in_bytes,
         "calls": profile.calls,
     }
@@ -115,6 +117,7 @@ def _profile_of(data: dict[str, Any]) -> Profile:
         links=tuple(_link_of(link, f"links[{place}]") for place, link in enumerate(links)),
         weights=parse_choice("weights", data.get("weights"), WEIGHTS),
         home=None if home is None else _link_of(home, "home"),
+        forecast=_forecast_of(data["forecast"]) if "forecast" in data else Forecast(),
         **tables.read_step(data),
     )
 
@@ -131,6 +134,13 @@ def _memory_of(data: object) -> Memory:
     if max(astuple(memory)) > MOST_BYTES or max(memory.total_margin, memory.extra_margin) > 0.9:
         raise ValueError("memory has a size or a margin that is out of range")
     return memory
+
+
+def _forecast_of(data: object) -> Forecast:
+    forecast = _json.record(Forecast, data, "forecast")
+    if max(astuple(forecast)) > MOST_BYTES:
+        raise ValueError("forecast has a size that is out of range")
+    return forecast
 
 
 def _link_of(data: object, where: str) -> Link:

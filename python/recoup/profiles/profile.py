@@ -74,6 +74,15 @@ class Memory:
         least_bytes = _engine.floor_bytes(*self._native(budget), step_bytes)
         return dataclasses.replace(budget, bytes=least_bytes)
 
+    def holding(self, added_bytes: int) -> Memory:
+        """With so much more held before the step, or less."""
+        if not added_bytes:
+            return self
+        usable_bytes = min(self.held_bytes + self.free_bytes, self.device_bytes)
+        held_bytes = max(self.held_bytes + added_bytes, 0)
+        free_bytes = max(usable_bytes - held_bytes, 0)
+        return dataclasses.replace(self, held_bytes=held_bytes, free_bytes=free_bytes)
+
     def stated(self, budget: Budget) -> Budget:
         """'auto' and shares as a number of bytes."""
         if budget.kind == "auto":
@@ -89,6 +98,18 @@ class Memory:
             allowances = (self.total_reserve_bytes, self.total_margin)
         native = (BUDGET_KINDS[budget.kind], min(budget.bytes, MOST_BYTES))
         return native, (self.held_bytes, self.free_bytes, *allowances, self.callers_bytes)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What an estimate knows beyond one step. A run has been through all that already."""
+
+    #: Above the step's start: the gradients, and what the optimizer's step takes.
+    after_step_bytes: int = 0
+    #: Whether a GPU's first step, which runs without a plan, has to fit too.
+    counts_first_step: bool = False
+    #: All that the device holds once "auto" has left the allocator its room; 0 for no such limit.
+    settled_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -159,6 +180,7 @@ class Profile:
     #: Where streamed weights lie already; a link of the same name carries them with its values.
     #: Without a home, they take room in `links`.
     home: Link | None = None
+    forecast: Forecast = Forecast()
 
     @property
     def weight_bytes(self) -> int:
@@ -169,13 +191,7 @@ class Profile:
     def with_weights(self, weights: str) -> Profile:
         """The same step with its frozen weights kept, planned or streamed."""
         added_bytes = self.weight_bytes * ((weights == "keep") - (self.weights == "keep"))
-        memory = self.memory
-        usable_bytes = min(memory.held_bytes + memory.free_bytes, memory.device_bytes)
-        if added_bytes:
-            held_bytes = max(memory.held_bytes + added_bytes, 0)
-            free_bytes = max(usable_bytes - held_bytes, 0)
-            memory = dataclasses.replace(memory, held_bytes=held_bytes, free_bytes=free_bytes)
-        return dataclasses.replace(self, weights=weights, memory=memory)
+        return dataclasses.replace(self, weights=weights, memory=self.memory.holding(added_bytes))
 
     @cached_property
     def planner(self) -> _engine.Planner:

@@ -7,7 +7,7 @@ import itertools
 from ..settings import format_bytes
 from ..stats import BlockStats, tabulate_blocks
 from . import compare
-from .profile import Policy, Profile
+from .profile import Profile
 
 _FATES = ("kept_bytes", "recomputed_bytes", "offloaded_bytes")
 
@@ -20,7 +20,7 @@ class Review:
         self.profile = profile
         self.budget = profile.memory.stated(profile.budget)
         self.plan = compare.plan_for(profile, profile.policy, self.budget)
-        self.floor = profile.memory.least_budget(self.budget, profile.plan(Policy()).peak_bytes)
+        self.floor = compare.floor(profile)
         self.floor_text = compare.format_floor(self.floor)
         policies = {policy.name: policy for policy in compare.policies(profile, p, n_layer)}
         policies[profile.policy.name] = profile.policy
@@ -89,8 +89,7 @@ class Review:
     def _streaming_hint(self) -> str:
         if self.profile.weights != "keep" or not self.profile.weight_bytes:
             return ""
-        streaming = self.profile.with_weights("auto")
-        floor = streaming.memory.least_budget(self.budget, streaming.plan(Policy()).peak_bytes)
+        floor = compare.floor(self.profile.with_weights("auto"))
         if floor.bytes >= self.floor.bytes:
             return ""
         return f" With --weights auto the floor is {compare.format_floor(floor)}."

@@ -213,6 +213,10 @@ RECOUP_API recoup_status recoup_step_forward_done(recoup_ledger *ledger);
  * worth calling again in this step. */
 RECOUP_API bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes);
 
+/* Whether the step follows a measured plan that takes under half of its room. Once the loss has
+ * been made, a host may then leave out recoup_step_make_room for the rest of the step. */
+RECOUP_API bool recoup_step_has_ample_room(const recoup_ledger *ledger);
+
 /* For a host whose allocation has failed, also in the middle of an operation: frees some of what
  * the step's tapes keep, and returns whether anything went. Try again while it does. */
 RECOUP_API bool recoup_step_shed(recoup_ledger *ledger);

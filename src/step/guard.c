@@ -203,17 +203,25 @@ static int64_t room_for_operation(rc_step_state *step) {
     return gap->rise_bytes > known_bytes ? RC_NEW_RISE_CAUTION * gap->rise_bytes : known_bytes;
 }
 
-/* No loss and no further pass is left to surprise us, and the plan is far from the limit. */
-static bool is_out_of_danger(const rc_step_state *step) {
-    return step->phase == RC_IN_BACKWARD && !step->is_guarded && step->passes == 1 &&
-           !(step->current->tape.graph.flags & RECOUP_RETAINED) &&
-           step->forecast.plan->shown.peak_bytes < step->limit_bytes / 2;
+bool recoup_step_has_ample_room(const recoup_ledger *ledger) {
+    const rc_step_state *step = &ledger->step;
+    const rc_forecast *forecast = &step->forecast;
+    return step->calls.count && !step->is_guarded && !step->is_measuring && step->passes == 1 &&
+           !(forecast->profile.calls.at[0].program->graph.flags & RECOUP_RETAINED) &&
+           forecast->plan->shown.peak_bytes < step->limit_bytes / 2;
+}
+
+/* No loss and no further pass is left to surprise us. */
+static bool is_out_of_danger(const recoup_ledger *ledger) {
+    const rc_step_state *step = &ledger->step;
+    return step->phase == RC_IN_BACKWARD && recoup_step_has_ample_room(ledger) &&
+           !(step->current->tape.graph.flags & RECOUP_RETAINED);
 }
 
 bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
     rc_step_state *step = &ledger->step;
     if (!step->calls.count) return step->phase == RC_IN_FORWARD || ledger->lingering;
-    if (is_out_of_danger(step)) return false;
+    if (is_out_of_danger(ledger)) return false;
     if (step->phase == RC_IN_FORWARD &&
         step->calls.at[step->calls.count - 1]->tape.phase == RC_RETIRED &&
         step->calls.at[0]->tape.phase == RC_RETIRED)

@@ -11,6 +11,7 @@ from torch import nn
 
 import recoup
 from recoup._devices import cuda_memory
+from recoup._pytorch import private
 from support import devices, irregular
 from support.gpu import failed_allocations, leaving_free, traced_peak_of
 from support.hazards.opaque_kernels import unlisted_tanh
@@ -158,6 +159,26 @@ def test_an_earlier_peak_of_the_process_is_not_taken_for_the_steps(on_gpu):
         model.zero_grad()
     assert handle.stats().peak_bytes < 16 * MIB
     assert handle.stats().recomputed_bytes == 0
+
+
+@pytest.mark.parametrize(("share", "is_ample"), [(4, True), (1.5, False)])
+def test_a_step_with_ample_room_is_watched_only_until_its_loss_is_made(share, is_ample, on_gpu):
+    model, x, seen = Transformer(), tokens(16), {}
+
+    def note(place):
+        key = next(iter(private.TAPE_KEYS.values()))
+        seen[place] = torch._C._dispatch_tls_is_dispatch_key_included(key)
+
+    model.blocks[1].up.register_forward_hook(lambda *_: note("block"))
+    model.blocks[1].up.weight.register_hook(lambda _: note("backward"))
+    plain_bytes = peak_of(lambda: train(model, x))
+    recoup.apply(model, budget=f"+{int(share * plain_bytes)}B")
+    train(model, x, steps=8)
+    loss = model(x).sum()
+    torch.ones_like(x[0, 0, 0])  # Only the loss's own gradient ends the watch.
+    note("loss")
+    loss.backward()
+    assert seen == {"block": True, "loss": True, "backward": not is_ample}
 
 
 class Waves(nn.Linear):

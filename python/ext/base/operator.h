@@ -13,13 +13,14 @@ enum operator_trait {
     MAY_DRAW = 16,
     LEAVES_BLANK = 32,
     TAKES_DTYPE = 64,
-    IS_FACTORY = 128,      /* it takes no tensor */
-    ADOPTS_MEMORY = 256,   /* its argument was made outside the dispatcher, perhaps by numpy */
-    OVERWRITES = 512,      /* what it writes does not depend on what was there */
-    USES_ATOMICS = 1024,   /* on a GPU, so that its bits differ from one run to the next */
-    IS_FUNCTION = 2048,    /* a whole autograd.Function */
-    LEAVES_PADDING = 4096, /* in its result, which it never writes */
-    WRITES_EARLY = 8192,   /* to an argument, perhaps before it allocates */
+    IS_FACTORY = 128,       /* it takes no tensor */
+    ADOPTS_MEMORY = 256,    /* its argument was made outside the dispatcher, perhaps by numpy */
+    OVERWRITES = 512,       /* what it writes does not depend on what was there */
+    USES_ATOMICS = 1024,    /* on a GPU, so that its bits differ from one run to the next */
+    IS_FUNCTION = 2048,     /* a whole autograd.Function */
+    LEAVES_PADDING = 4096,  /* in its result, which it never writes */
+    WRITES_EARLY = 8192,    /* to an argument, perhaps before it allocates */
+    SEEDS_BACKWARD = 16384, /* `backward()` calls it on the loss, just before the engine starts */
 };
 
 typedef struct operator_info {

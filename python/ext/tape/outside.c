@@ -34,11 +34,22 @@ int outside_watch(Ledger *ledger, PyObject *drawing) {
 
 int outside_stop_watching(Ledger *ledger) { return set_watched(ledger, false); }
 
-static int make_room(PyObject *watched) {
+/* Autograd gives each node the dispatch keys that were on when backward began. So the loss's own
+ * gradient is the last operation at which watching can end for all of backward. */
+static int begins_backward(const operator_info *info, PyObject *args) {
+    if (!(info->traits & SEEDS_BACKWARD)) return 0;
+    PyObject *loss = PyTuple_GetItem(args, 0);
+    int needs_gradient = loss ? take_truth(PyObject_GetAttr(loss, NAME(requires_grad))) : -1;
+    long long count = needs_gradient > 0 ? take_integer(METHOD0(loss, numel)) : needs_gradient;
+    return count < 0 ? -1 : count == 1;
+}
+
+static int make_room(PyObject *watched, bool is_loss_made) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(watched); i++) {
         Ledger *ledger = (Ledger *)PyTuple_GetItem(watched, i);
         if (!ledger_try_enter(ledger)) continue;
-        bool is_worth_watching = recoup_step_make_room(ledger->ledger, 0);
+        bool is_worth_watching = recoup_step_make_room(ledger->ledger, 0) &&
+                                 !(is_loss_made && recoup_step_has_ample_room(ledger->ledger));
         ledger_leave(ledger, RECOUP_OK);
         if (!is_worth_watching && outside_stop_watching(ledger) < 0) return -1;
     }
@@ -66,8 +77,10 @@ bool outside_frees_memory(PyObject *args, PyObject *kwargs) {
 }
 
 PyObject *outside_prepare(const operator_info *info, PyObject *args, PyObject *kwargs) {
+    int is_loss_made = begins_backward(info, args);
+    if (is_loss_made < 0) return NULL;
     PyObject *watched = Py_NewRef(ledgers);
-    int status = make_room(watched);
+    int status = make_room(watched, is_loss_made);
     Py_DECREF(watched);
     if (status < 0) return NULL;
     if (!(info->traits & MAY_DRAW)) Py_RETURN_NONE;

@@ -33,6 +33,7 @@ class Trait(enum.IntFlag):
     IS_FUNCTION = 2048
     LEAVES_PADDING = 4096
     WRITES_EARLY = 8192
+    SEEDS_BACKWARD = 16384
     #: Not PyTorch's own, so it may leave a result unwritten.
     IS_FOREIGN = IS_FUNCTION | IS_DECLARED
 
@@ -267,6 +268,8 @@ def _traits(operator: Any, name: str, schema: Any) -> Trait:
         traits |= Trait.MAY_DRAW
     if name == "aten::_grouped_mm":  # The rows beyond its last group.
         traits |= Trait.LEAVES_PADDING
+    if name == "aten::ones_like":
+        traits |= Trait.SEEDS_BACKWARD
     if name in _BLANKS:
         traits |= Trait.LEAVES_BLANK
     if any(argument.name == "dtype" and argument.kwarg_only for argument in schema.arguments):

@@ -31,8 +31,7 @@
  * says so. After a failure there is nothing to free. Objects can be freed in any order.
  *
  * Compatibility. Zero every struct before filling it in: later releases add fields, with zero as
- * the old behaviour, and members of enumerations. A program that compiles against one release
- * compiles against every later one, but must be compiled again for each. */
+ * the old behaviour. Compile again for each release. CHANGELOG.md lists any other change. */
 #ifndef RECOUP_H
 #define RECOUP_H
 

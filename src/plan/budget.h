@@ -1,4 +1,4 @@
-/* Turns a budget into a limit on a step, and a peak back into a budget. All margins are here. */
+/* Turns a budget into a limit on a step, and a peak back into a budget. */
 #ifndef RC_BUDGET_H
 #define RC_BUDGET_H
 

@@ -113,6 +113,7 @@ def test_the_waiting_expert_takes_room_on_the_card_or_in_ram(config):
     tight = (*job, "--both-experts", "--weights", "stream", "--budget", "4.5GiB", "--ram")
     auto = estimate(*tight, "16GiB")["policies"]["auto"]
     assert auto["fits"] and 5.2 * GIB < auto["host_bytes"] < both["weights_bytes"]
+    assert "full checkpointing with streamed weights" in estimate(*tight, "16GiB")["answer"]
     assert not estimate(*tight, "4GiB")["policies"]["auto"]["fits"]
     assert estimate(*tight, "4GiB", "--disk", "20GiB")["disk_bytes"] > 5.2 * GIB
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import recoup
 from recoup.estimating.longest import greatest
+from recoup.profiles import Policy, compare
 from support import zoo
 from support.commands import json_of
 from support.memory import usage_of
@@ -131,6 +132,17 @@ def test_accumulated_gradients_are_held_at_the_peak():
     fresh, accumulating = estimate(), estimate(accumulate=True)
     more_bytes = accumulating.policies["none"].peak_bytes - fresh.policies["none"].peak_bytes
     assert more_bytes == pytest.approx(fresh.gradients_bytes, rel=0.25)
+
+
+def test_a_plan_that_replays_pays_for_reading_frozen_weights_twice():
+    model = weightless().requires_grad_(False)
+    inputs = tokens(256, device="meta").requires_grad_()
+    roomy = recoup.estimate(model, inputs, host_budget=0)
+    tight = recoup.estimate(model, inputs, host_budget=0, budget="min")
+    planned = compare.outcome(tight._profile, Policy(), tight._budget())
+    check_seconds = tight.policies["auto"].seconds - planned.seconds
+    assert check_seconds == pytest.approx(2 * tight.weights_bytes / (0.8 * 3350e9), rel=0.05)
+    assert roomy.policies["auto"].seconds == roomy.policies["none"].seconds
 
 
 def test_auto_meets_the_budgets_that_are_not_below_the_floor():

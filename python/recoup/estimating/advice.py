@@ -27,7 +27,8 @@ def answer(
         needed = format_bytes(auto.peak_bytes) if budget.kind == "min" else None
         return f"It does not fit {place}: it needs {needed or compare.format_floor(floor)}."
     cost = compare.describe_gain(auto.seconds, full.seconds)
-    unless = "" if full.fits else ", which does not fit"
+    unless = " with streamed weights" if full.streamed_bytes else ""
+    unless += "" if full.fits else ", which does not fit"
     on_disk = f" and {format_bytes(disk_bytes)} of the drive" if disk_bytes else ""
     return (
         f"It fits {place}{_host_use(auto, training)}{on_disk}, and a step takes {cost} full "

@@ -250,7 +250,7 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
         is_faster = training.machine.is_gpu and _WORTH_STREAMING * planned.seconds < auto.seconds
         if not auto.fits or (planned.fits and is_faster):
             profile, auto = other, planned
-    policies["auto"] = auto
+    policies["auto"] = traced.with_checks(auto)
     return Estimate(
         gpu=training.machine.name,
         tokens=traced.tokens,

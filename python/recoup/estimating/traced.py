@@ -15,6 +15,7 @@ from .._devices.headroom import ceiling_bytes
 from .._weights.drive import Rates
 from ..blocks import Selector
 from ..profiles import Link, Policy, Profile, compare
+from ..profiles.compare import Outcome
 from ..profiles.profile import MOST_BYTES, USUAL_DISK_RATE, Forecast
 from ..settings import Budget
 from .allocator import NO_GAPS, Gaps
@@ -150,6 +151,16 @@ class Trace:
         plan = compare.plan_for(profile, Policy(), profile.budget)
         split = self._streaming(profile.weights, profile.weight_bytes - plan.staying_bytes)
         return dataclasses.replace(split, forecast=forecast)
+
+    def with_checks(self, outcome: Outcome) -> Outcome:
+        """On a GPU, a plan that replays reads the blocks' weights twice more, for checksums."""
+        machine = self.training.machine
+        if not machine.is_gpu or outcome.relative_time <= 1:
+            return outcome
+        check_seconds = 2 * sum(self.step.calls["weight_bytes"]) / machine.bytes_per_second
+        seconds = outcome.seconds + check_seconds
+        relative_time = outcome.relative_time * seconds / outcome.seconds
+        return dataclasses.replace(outcome, seconds=seconds, relative_time=relative_time)
 
     @property
     def model_bytes(self) -> int:

@@ -21,7 +21,7 @@ import torch
 import recoup
 from support.hazards import Net, loss_of, noisy, sample
 
-Fault = enum.IntEnum("Fault", "FULL FAIL SHORT CHANGE SLOW CTRL_C KILL")
+Fault = enum.IntEnum("Fault", "FULL FAIL SHORT CHANGE SLOW CTRL_C KILL CUT")
 READS, WRITES, ALWAYS = 0, 1, 2**30
 SETTINGS = {"min": {"budget": "min"}, "full_offload": {"policy": "full_offload"}}
 SCENARIOS = {}
@@ -108,11 +108,9 @@ def bad_reads_raise(training, fault):
 
 @scenario()
 def file_cut_short_raises(training):
-    def cut():
-        os.truncate(training.descriptors()[0], 0)
-
+    disk.inject(READS, Fault.CUT, 0, 1)  # At forward's end the writes may still be to come.
     with pytest.raises(recoup.RecoupError, match=r"cut short|came back changed"):
-        training.step(cut)
+        training.step()
     with pytest.warns(recoup.RecoupWarning, match="offloading failed"):
         training.step()
 

@@ -13,7 +13,7 @@
 enum { PAGE_BYTES = 4096, SLOW_MICROSECONDS = 20000, STUCK_MICROSECONDS = 300000 };
 
 /* In the order of `Fault` in disk_faults.py. */
-typedef enum fault { NONE, FULL, FAIL, SHORT, CHANGE, SLOW, CTRL_C, KILL } fault;
+typedef enum fault { NONE, FULL, FAIL, SHORT, CHANGE, SLOW, CTRL_C, KILL, CUT } fault;
 
 typedef struct plan {
     atomic_int fault, calls_before, calls_left, injected;
@@ -50,6 +50,7 @@ static ssize_t move(long call, int descriptor, const struct iovec *parts, int co
         return -1;
     }
     if (kind == KILL) (void)kill(getpid(), SIGKILL);
+    if (kind == CUT && ftruncate(descriptor, 0) != 0) return -1;
     /* By now the training thread has caught up, and waits. */
     if (kind == CTRL_C && plans[call == SYS_pwritev].injected == 3) (void)kill(getpid(), SIGINT);
     if (kind == SLOW || kind == CTRL_C)

@@ -4,6 +4,7 @@ It runs in a process of its own, so that recoup has changed nothing yet.
 """
 
 import gc
+import importlib
 import json
 import sys
 
@@ -47,6 +48,7 @@ def main():
     model, found = STYLES["offloaded_wrapper"](), {}
     record(model, steps=1)  # PyTorch patches itself at the first use of some of its parts.
     torch.optim.SGD(model.parameters()).step()
+    importlib.import_module("torch._inductor.output_code")
     before = callables()
 
     def look(*_):

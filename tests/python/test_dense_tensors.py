@@ -1,5 +1,7 @@
 """Ordinary tensors are read without Python, and no others are."""
 
+import itertools
+
 import numpy
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 import recoup
 from recoup import _engine
+from recoup._pytorch import dense
 from support.hazards import DIM, Net, loss_of, sample
 from support.training import differences, train
 
@@ -89,3 +92,11 @@ def test_a_new_storage_at_a_freed_ones_address_is_another_value():
         return train(model, lambda _: loss_of(model(sample())), 3)
 
     assert differences(record_of("full"), record_of("none")) == []
+
+
+def test_padding_that_looks_like_the_version_counter_is_passed_over(monkeypatch):
+    place, read = dense._version_place(16), dense._word_at
+    padding = itertools.cycle((7, 7, 6))  # For a tensor, its alias and its `.data`.
+    monkeypatch.setattr(dense, "_word_at", lambda a, w: next(padding) if w == 15 else read(a, w))
+    assert None not in place
+    assert dense._version_place(16) == place

@@ -66,9 +66,10 @@ def _version_place(most_words: int) -> tuple[int | None, int | None]:
     tensor = torch.empty(1, device="cpu")
     probes: list[Any] = [tensor, private.make_alias(torch.Tensor, tensor), tensor.data]
     rows = [[_word_at(t._cdata, word) for t in probes] for word in range(most_words)]
-    # An alias shares the storage and the counter, and `.data` only the storage.
+    # An alias shares the storage and the counter, and `.data` only the storage. Later words hold
+    # padding, which can look the same by chance.
     words = [word for word, (own, alias, data) in enumerate(rows) if alias == own != data and own]
-    if len(words) != 1:
+    if not words:
         return None, None
     counter = (ctypes.c_uint32 * _MOST_COUNTER_HALF_WORDS).from_address(rows[words[0]][0])
     for _ in range(_PROBE_VERSION):

@@ -44,6 +44,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", ORDINARY | OTHERS)
 def test_only_ordinary_tensors_are_dense(name):
+    assert dense.connect()
     assert _engine.is_dense((ORDINARY | OTHERS)[name]()) == (name in ORDINARY)
 
 

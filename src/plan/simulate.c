@@ -147,16 +147,30 @@ static void sort_fetches(rc_simulation *s) {
     }
 }
 
+/* A fetch may have to wait for a block's weights, which come over the same link. */
+static double longest_load_seconds(const rc_simulation *s, int32_t tier) {
+    const recoup_plan *shown = &s->plan->shown;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < shown->load_count; i++)
+        if (shown->loads[i].tier == tier) bytes = RC_MAX(bytes, shown->loads[i].bytes);
+    return bytes ? (double)bytes / s->request->links[tier].in_bytes_per_second : 0;
+}
+
 static void find_cautious_starts(rc_simulation *s) {
     const rc_plan *plan = s->plan;
     double latest[RECOUP_MAX_TIERS];
-    for (size_t tier = 0; tier < RECOUP_MAX_TIERS; tier++) latest[tier] = 1e300;
+    double load_seconds[RECOUP_MAX_TIERS];
+    for (int32_t tier = 0; tier < RECOUP_MAX_TIERS; tier++) {
+        latest[tier] = 1e300;
+        load_seconds[tier] = longest_load_seconds(s, tier);
+    }
     for (size_t i = plan->fetch_count; i-- > 0;) {
         size_t index = plan->fetches[i];
-        double *start = &latest[plan->shown.transfers[index].tier];
+        int32_t tier = plan->shown.transfers[index].tier;
+        double *start = &latest[tier];
         *start = RC_MIN(*start, s->points[s->courses[index].need].from_seconds) -
                  (CAUTION * duration(s, index, false));
-        s->courses[index].cautious_until_seconds = *start;
+        s->courses[index].cautious_until_seconds = *start - load_seconds[tier];
     }
 }
 

@@ -110,6 +110,17 @@ static void test_a_block_without_room_for_a_home_stays(void **state) {
     assert_int_equal(plan.tier_bytes[0], request.links[0].capacity_bytes);
 }
 
+static void test_a_value_is_fetched_early_enough_to_queue_behind_weights(void **state) {
+    (void)state;
+    recoup_request request = write_case(RECOUP_STREAM_ALL, 2);
+    request.links[0].capacity_bytes = PLAIN_BYTES;
+    request.limit_bytes = FLOOR_BYTES + (2 * WEIGHT_BYTES);
+    recoup_plan *plan = plan_of(&sample, &request);
+    assert_true(plan->transfer_count > 0);
+    assert_seconds(plan->seconds, (6 * CALLS) + 2);
+    recoup_plan_free(plan);
+}
+
 static void test_calls_of_one_block_share_its_weights(void **state) {
     (void)state;
     recoup_request request = write_case(RECOUP_STREAM_AUTO, 1);
@@ -255,6 +266,7 @@ int main(void) {
         cmocka_unit_test(test_as_many_blocks_stay_as_fit_and_they_are_spread),
         cmocka_unit_test(test_weights_and_values_compete_for_the_device),
         cmocka_unit_test(test_a_block_without_room_for_a_home_stays),
+        cmocka_unit_test(test_a_value_is_fetched_early_enough_to_queue_behind_weights),
         cmocka_unit_test(test_calls_of_one_block_share_its_weights),
         cmocka_unit_test(test_every_limit_from_the_floor_up_is_met),
         cmocka_unit_test(test_the_choice_of_weights_is_near_the_best),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -46,7 +47,21 @@ def linked(shift):
     return root
 
 
+def history(shift):
+    return functools.reduce(lambda last, _: Context(shift, last), range(2000), None)
+
+
+def peers(shift):
+    contexts = [Context(shift) for _ in range(16)]
+    for context in contexts:
+        context.children = list(contexts)
+    return contexts
+
+
 ARGUMENTS = {
+    "long history": (history, lambda last: last.shift + last.parent.shift),
+    "links to all peers": (peers, lambda all_: all_[0].children[3].shift + all_[1].shift),
+    "one list twice": (lambda s: ([s],) * 2, lambda two: two[1][0] * (two[0] is two[1])),
     "link to a parent": (linked, lambda root: root.children[0].parent.shift + root.shift),
     "list": (lambda shift: Cache(2, shift), lambda cache: cache[1]),
     "tuple": (lambda shift: Rotary(shift, shift), lambda rotary: rotary[1]),
@@ -141,3 +156,19 @@ def test_scripting_a_parent_leaves_the_managed_model_in_it():
     with contextlib.suppress(Exception):
         torch.jit.script(parent)
     assert parent[0] is model
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_model_whose_first_trained_weight_is_lazy(use_reentrant):
+    def build(call):
+        def route(blocks, x):
+            return functools.reduce(lambda x, block: call(block, x), blocks, x)
+
+        norm = functools.partial(nn.LazyBatchNorm1d, track_running_stats=False)
+        model = Net(lambda block, x: x + block.mlp(block.lazy(x)), route, lazy=norm)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad = "lazy" in name
+        return model
+
+    own = functools.partial(checkpoint, use_reentrant=use_reentrant)
+    assert_exact(lambda: build(own), "cpu", {})

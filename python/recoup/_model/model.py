@@ -7,6 +7,7 @@ import weakref
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _engine
@@ -184,7 +185,7 @@ class _Training:
                 if parameter is not None and parameter.requires_grad
             }
             parameters, self._places = list(places), list(places.values())
-        live = [p for p in parameters if p is not None and p.is_leaf]
+        live = [p for p in parameters if p is not None and p.is_leaf and not is_lazy(p)]
         if not live:
             return 0, False
         version = private.version(live[0])
@@ -198,7 +199,5 @@ class _Training:
 
 
 def _bytes_on(tensor: Tensor, device: Device) -> int:
-    if nn.parameter.is_lazy(tensor):
-        return 0
     leaves = subclasses.plain_leaves(tensor) or [tensor]
     return sum(t.numel() * t.itemsize for t in leaves if t.device == device.device)

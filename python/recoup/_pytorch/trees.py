@@ -12,29 +12,46 @@ from typing import Any
 from torch import Tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-#: The `id` of each container around the one at hand, so that a link to a parent is not followed.
-_Path = tuple[int, ...]
+#: Deeper than this lies a linked list, such as a history, and not what a block computes with.
+_MOST_DEPTH = 32
 
 
-def tensors_in(tree: Any, found: list[Tensor], path: _Path = ()) -> list[Tensor]:
-    """Appends them to `found`, in the order in which `rebuild` visits them."""
+def tensors_in(
+    tree: Any, found: list[Tensor], seen: set[int] | None = None, depth: int = 0
+) -> list[Tensor]:
+    """Appends them to `found` in the order of `rebuild`. Both enter each container only once."""
     if isinstance(tree, Tensor):
         found.append(tree)
-    elif tree is not None and (items := _items_of(tree)) and id(tree) not in path:
-        path = (*path, id(tree))
-        for item in items:
-            tensors_in(item, found, path)
+    elif tree is not None and (items := _items_of(tree)) and depth < _MOST_DEPTH:
+        seen = seen or set()
+        if id(tree) not in seen:
+            seen.add(id(tree))
+            for item in items:
+                tensors_in(item, found, seen, depth + 1)
     return found
 
 
-def rebuild(tree: Any, kind: type, replace: Callable[[Any], Any], path: _Path = ()) -> Any:
+def rebuild(
+    tree: Any,
+    kind: type,
+    replace: Callable[[Any], Any],
+    made: dict[int, Any] | None = None,
+    depth: int = 0,
+) -> Any:
     """New containers of the same types, with `replace(leaf)` for each leaf of type `kind`."""
     if isinstance(tree, kind):
         return replace(tree)
-    if (items := _items_of(tree)) is None or id(tree) in path:
+    if (items := _items_of(tree)) is None or depth >= _MOST_DEPTH:
         return tree
-    path = (*path, id(tree))
-    new = [rebuild(item, kind, replace, path) for item in items]
+    made = made or {}
+    if id(tree) not in made:
+        made[id(tree)] = tree  # What a link to a parent finds.
+        new = [rebuild(item, kind, replace, made, depth + 1) for item in items]
+        made[id(tree)] = _container_with(tree, items, new)
+    return made[id(tree)]
+
+
+def _container_with(tree: Any, items: Any, new: list[Any]) -> Any:
     if type(tree) is dict:
         return dict(zip(tree, new, strict=True))
     if type(tree) in (list, tuple):

@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import recoup
-from support.exactness import assert_exact
+from support.exactness import assert_exact, record_of
 from support.hazards import DIM, Net, chain, loss_of, sample
+from support.training import differences
 
 
 @dataclasses.dataclass
@@ -172,3 +173,21 @@ def test_a_model_whose_first_trained_weight_is_lazy(use_reentrant):
 
     own = functools.partial(checkpoint, use_reentrant=use_reentrant)
     assert_exact(lambda: build(own), "cpu", {})
+
+
+def test_buffers_stay_plain_trainings_when_a_nest_goes_back_to_torch():
+    def body(block, x):
+        hidden = block.up(block.statistics(x.flatten(0, 1)).view_as(x))
+        hidden.data_ptr()
+        return x + block.down(hidden.sin())
+
+    def build(call):
+        def each(blocks, x):
+            return functools.reduce(lambda x, block: call(block, x), blocks, x)
+
+        return Net(body, functools.partial(call, each), statistics=lambda: nn.BatchNorm1d(DIM))
+
+    plain, _ = record_of(lambda: build(lambda function, *args: function(*args)), "cpu")
+    own = functools.partial(checkpoint, use_reentrant=False)
+    found, _ = record_of(lambda: build(own), "cpu", {"budget": "min"})
+    assert differences(found, plain) == []

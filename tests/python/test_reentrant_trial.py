@@ -3,6 +3,8 @@
 import contextlib
 import cProfile
 import functools
+import itertools
+import random
 import sys
 
 import pytest
@@ -204,3 +206,125 @@ def test_no_trial_is_passed_while_a_profiler_hides_the_code():
     with cProfile.Profile() if sys.version_info < (3, 12) else pytest.skip("uses sys.monitoring"):
         record_of(build, "cpu", {}, steps=3)
     assert len(runs) == DEPTH * 2 * 3
+
+
+class KeptInClosure(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        kept = x.detach()
+        ctx.slope = lambda: kept.cos()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.slope()
+
+
+def kept_by_a_hook(x):
+    if x.requires_grad:
+        kept = x.detach()
+        x.register_hook(lambda gradient: gradient * kept.sign())
+    return x.sin()
+
+
+def kept_by_its_own_hooks(x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float):
+        return x.sin()
+
+
+@pytest.mark.parametrize("keep", [KeptInClosure.apply, kept_by_a_hook, kept_by_its_own_hooks])
+def test_a_graph_that_holds_what_it_has_not_saved_stays_with_torch(keep, device):
+    build = checkpointed("around", lambda block, x: x + block.down(keep(block.up(x))))
+    with stays_with_torch("autograd has not saved"):
+        assert_exact(build, device, {})
+
+
+def test_cached_casts_and_detached_statistics_do_not_keep_it_with_torch(device):
+    def body(block, x):
+        runs.append(1)
+        hidden = block.up(x)
+        block.largest = hidden.max().detach()
+        return x + block.down(hidden.sin())
+
+    def route(blocks, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return functools.reduce(lambda x, block: reentrant(block, x), blocks, x)
+
+    runs = []
+    record_of(lambda: Net(body, route), device, {}, steps=3)
+    assert len(runs) == DEPTH * 4
+
+
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_a_stored_activation_does_not_begin_to_get_gradients_in_step_two(is_attribute, device):
+    def body(block, x):
+        (vars(block) if is_attribute else elsewhere)["branch"] = branch = block.mlp(x)
+        return x + branch
+
+    elsewhere = {}
+
+    def route(blocks, x):
+        for block in blocks:
+            x = reentrant(block, x) + (vars(block) if is_attribute else elsewhere)["branch"].sin()
+        return x
+
+    with stays_with_torch("begin to get gradients"):
+        assert_exact(lambda: Net(body, route), device, {})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the hooks cannot be seen")
+@pytest.mark.parametrize("place", PLACES)
+def test_torch_func_works_inside_it(place, device):
+    slope = torch.func.grad(lambda x: x.sin().sum())
+    with stays_with_torch("torch.func"):
+        assert_exact(checkpointed(place, lambda block, x: x + slope(block.mlp(x))), device, {})
+
+
+def counting(block, x):
+    block.count += 1
+    return x + block.mlp(x) / block.count
+
+
+def drawing(block, x):
+    block.statistics.running_mean += random.random()
+    return residual(block, x)
+
+
+def rolling(block, x):
+    block.queue = torch.cat([block.queue[1:], x[0, :1].detach()])
+    return residual(block, x)
+
+
+@pytest.mark.parametrize(
+    ("body", "objection"), [(counting, "other values"), (drawing, "draws"), (rolling, "not saved")]
+)
+def test_effects_that_cannot_be_undone_stay_as_under_torch(body, objection, device):
+    def build():
+        random.seed(0)
+        extras = {"count": lambda: 0, "queue": lambda: torch.zeros(8192, DIM)}
+        return checkpointed("around", body, statistics=lambda: nn.BatchNorm1d(DIM), **extras)()
+
+    with stays_with_torch(objection):
+        assert_exact(build, device, {})
+
+
+def two_kinds(checkpoint, first_step):
+    """The second kind stays with torch, and is called from `first_step` on."""
+    steps = itertools.count()
+
+    def route(blocks, x):
+        x = checkpoint(blocks[0], x)
+        if next(steps) < first_step:
+            return x
+        return checkpoint(lambda x: KeptSine.apply(blocks[1](x)), x)
+
+    return Net(with_statistics, route, statistics=lambda: nn.BatchNorm1d(DIM))
+
+
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_all_of_a_models_buffers_follow_one_reference(first_step, device):
+    reference = reentrant if first_step == 0 else lambda function, x: function(x)
+    expected, _ = record_of(lambda: two_kinds(reference, first_step), device)
+    found, _ = record_of(lambda: two_kinds(reentrant, first_step), device, {})
+    assert differences(found, expected) == []

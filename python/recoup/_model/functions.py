@@ -87,8 +87,7 @@ class Functions:
             return False
         tiers = self.managed.client_on(device).tiers
         # The plan must be able to take inputs as far from the device as the library would.
-        is_stuck = request.offloads and not device.is_host and not tiers
-        return not is_stuck and self.role_of(callee) is not Role.LEFT
+        return not request.offloads or device.is_host or bool(tiers)
 
     @private.untraced
     def block_for_stage(self, stage: nn.Module, arguments: Arguments) -> Block | None:

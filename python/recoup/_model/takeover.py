@@ -28,9 +28,9 @@ from .block import (
 )
 from .callee import Callee
 from .diversion import Diversion
-from .functions import Functions
+from .functions import Functions, Role
 from .request import Contexts, Function, Request
-from .trial import Trial, watch_if_nested
+from .trial import Trial, nested_function, with_effects_once
 
 Adopt = Callable[[Callee], Functions | None]
 
@@ -95,10 +95,7 @@ def take(request: Request, choose_plan: Adopt = _choose_plan) -> Any:
 def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
     function, arguments = request.function, request.arguments
     if scope.is_left:
-        function = unrecorded(function)
-        return _leave(
-            request, watch_if_nested(function) if request.is_reentrant else function, compiler
-        )
+        return _leave(request, unrecorded(nested_function(request)), compiler)
     if not is_recordable() or (request.is_reentrant and not reentrant.has_gradients(arguments)):
         return _leave(request, function, compiler)
     if _joins_block():
@@ -117,6 +114,8 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
         return _leave(request, function, compiler)
     if request.fall_back is not None and not functions.can_take(request, callee):
         return _leave(request, unrecorded(function), compiler)
+    if request.fall_back is not None and functions.role_of(callee) is Role.LEFT:
+        return _leave(request, unrecorded(with_effects_once(request)), compiler)
     if private.backward_pass() >= 0:
         with keeping_saves(callee.name):
             return _leave(request, unrecorded(function), compiler)
@@ -156,7 +155,7 @@ def _join_block(request: Request, compiler: object) -> Any:
         if scope.region is not None:
             scope.region.checkpoint_count += 1
     body = Contexts(request.context_fn).in_forward(compiling(request.function, compiler))
-    with checkpointing.without_save_on_cpu():
+    with checkpointing.without_hooks(checkpointing.is_save_on_cpu):
         result = _call(request, lambda arguments: body(*arguments[0], **arguments[1]))
     return checkpointing.writable(result) if request.reruns else result
 

@@ -9,46 +9,61 @@ Meanwhile the library's checkpoint runs inside a block, whose plan can offload i
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _engine
-from .._pytorch import checksums, operators, private, storages, subclasses
+from .._pytorch import checkpointing, private
 from .._pytorch.trees import Arguments
-from .._ranks import sharding
 from .._tape.audits import Audits
 from .._tape.call import current
-from .._tape.executed import Executed
-from .._tape.module_state import OwnState, TensorState
-from .._tape.repeat import results_in
+from .._tape.module_state import OwnState, TensorState, small_buffers
 from .callee import Callee
-from .request import Function
+from .passes import Pass, Seen
+from .request import Function, Request
 
-#: They read the gradient mode only to choose what to save, or whether to checkpoint.
-_HARMLESS_READERS = frozenset(
-    {"bitsandbytes", "deepspeed", "diffusers", "flash_attn", "peft", "transformers", "xformers"}
-)
-#: Each block would hold what is kept on `ctx`. This share of its inputs is no matter.
-_HIDDEN_SHARE = 1 / 64
+_Wrap = Callable[[Request], Function]
 
 
-class _Watching(threading.local):
-    #: In a second pass: wraps the function of a reentrant checkpoint that is nested in it.
-    wrap_nested: Callable[[Function], Function] | None = None
+class _Nested(threading.local):
+    wrap: _Wrap | None = None
 
 
-_watching = _Watching()
+_nested = _Nested()
 
 
-def watch_if_nested(function: Function) -> Function:
-    """A nested checkpoint hides its graph from the outer trial, until its own second pass."""
-    return function if _watching.wrap_nested is None else _watching.wrap_nested(function)
+def nested_function(request: Request) -> Function:
+    """What a library is to run, for a checkpoint inside another that was left to it."""
+    return request.function if _nested.wrap is None else _nested.wrap(request)
+
+
+@contextlib.contextmanager
+def _wrapping_nested(wrap: _Wrap) -> Iterator[None]:
+    outer, _nested.wrap = _nested.wrap, wrap
+    try:
+        yield
+    finally:
+        _nested.wrap = outer
+
+
+def with_effects_once(request: Request) -> Function:
+    """For a library's checkpoint in a run whose buffers have so far been plain training's."""
+    function = request.function
+    modules = Callee(function, request.arguments[0]).modules
+
+    @private.eager
+    def call(*args: Any, **kwargs: Any) -> Any:
+        buffers = TensorState(small_buffers(*modules) if private.backward_pass() >= 0 else ())
+        with _wrapping_nested(with_effects_once), buffers.imposed():
+            return function(*args, **kwargs)
+
+    return call
 
 
 class Trials:
@@ -56,10 +71,14 @@ class Trials:
 
     def __init__(self, audits: Audits) -> None:
         self.audits = audits
+        #: Whether effects of second passes have been undone, so that later ones must be too.
+        self.undoes_effects = False
         self._trials: dict[object, Trial] = {}
         self._was_open = False
         self._backward_pass = -1
         self._users: dict[int, Trial] = {}
+        #: What the second passes of this backward have changed, as it was before each.
+        self._effects: list[tuple[Trial, OwnState]] = []
 
     def of(self, callee: Callee) -> Trial | None:
         """None if the call can be taken over."""
@@ -73,20 +92,38 @@ class Trials:
         was_open, self._was_open = self._was_open, False
         return was_open and not all(trial.has_failed for trial in self._trials.values())
 
-    def note_weights(self, trial: Trial, nodes: list[Any], backward_pass: int) -> None:
+    def begin_backward(self) -> None:
+        if self._backward_pass != private.backward_pass():
+            self._backward_pass, self._users, self._effects = private.backward_pass(), {}, []
+            private.after_backward(self._end_backward)
+
+    def note_weights(self, trial: Trial, nodes: list[Any]) -> None:
         """`nodes` accumulate the gradients of the weights that one second pass has used.
 
         Each such checkpoint adds to a gradient by itself, and a graph that was taken over only
         once. That rounds differently, and DDP's `static_graph` counts on the number.
         """
-        if self._backward_pass != backward_pass:
-            self._backward_pass, self._users = backward_pass, {}
         for node in nodes:
             earlier = self._users.get(id(node.variable))
             self._users[id(node.variable)] = trial
             if earlier is not None or private.is_in_this_backward(node):
                 for sharer in (trial, earlier or trial):
                     sharer.fail("a step uses one of its trained weights elsewhere too")
+
+    def note_effects(self, trial: Trial, before: OwnState) -> None:
+        if before.forget_unchanged():
+            self._effects.append((trial, before))
+
+    def _end_backward(self) -> None:
+        """All of the model's buffers are plain training's, or else all are the library's."""
+        effects, self._effects = self._effects, []
+        is_left = any(trial.has_failed for trial in self._trials.values())
+        for trial, before in reversed(effects):
+            if is_left and not self.undoes_effects:
+                trial.fail("it changes its buffers twice, as does another that is not taken over")
+            else:
+                self.undoes_effects = True
+                before.put_back()
 
 
 class Trial:
@@ -97,9 +134,6 @@ class Trial:
         self._trials = trials
         self._has_matched = False
         self.has_failed = False
-        #: The buffers that second passes have written to in this backward, as they were before.
-        self._buffers = TensorState()
-        self._backward_pass = -1
 
     @property
     def is_passed(self) -> bool:
@@ -112,72 +146,65 @@ class Trial:
         return run() if call is None or call.is_over else call.leave_to_library(run)
 
     def _watched(self, function: Function, module: nn.Module | None) -> Function:
-        passes: list[tuple[list[int], bool]] = []
+        passes: list[Seen] = []
 
         @private.eager
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if self.has_failed:
-                return function(*args, **kwargs)
-            if passes:
-                self._begin_backward()
+            if torch.is_grad_enabled():
+                self._trials.begin_backward()
                 # A retained graph has further passes, which use the same weights.
-                counted_in = private.backward_pass() if len(passes) == 1 else None
-                result, seen = self._second_pass(function, (args, kwargs), module, counted_in)
+                result, seen = self._second_pass(function, (args, kwargs), module, len(passes) == 1)
             else:
-                result, seen = _Pass(module, is_first=True).run(function, (args, kwargs))
-            passes.append((seen.results, seen.is_complete))
-            if seen.objection or seen.results != passes[0][0]:
-                self.fail(seen.objection or "its second pass returns other values than its first")
-            if len(passes) > 1 and all(is_complete for _, is_complete in passes):
-                private.after_backward(lambda: setattr(self, "_has_matched", True))
+                with checkpointing.without_hooks(_is_of_a_call):  # `torch.func` refuses them.
+                    result, seen = self._pass(Pass(module, is_first=True), function, (args, kwargs))
+            if seen is not None:
+                passes.append(seen)
+                if seen.results != passes[0].results:
+                    self.fail("its second pass returns other values than its first")
+                if len(passes) > 1 and all(each.is_complete for each in passes):
+                    private.after_backward(lambda: setattr(self, "_has_matched", True))
             return result
 
         return watched
 
     def _watched_nested(
-        self, module: nn.Module | None, counted_in: int | None, function: Function
+        self, module: nn.Module | None, is_counted: bool, request: Request
     ) -> Function:
+        """A nested checkpoint hides its graph from the outer trial, until its own second pass."""
+        function = request.function
+
         @private.eager
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if self.has_failed or not torch.is_grad_enabled():
+            if not torch.is_grad_enabled():
                 return function(*args, **kwargs)
-            return self._second_pass(function, (args, kwargs), module, counted_in)[0]
+            return self._second_pass(function, (args, kwargs), module, is_counted)[0]
 
-        return watched
+        return watched if request.is_reentrant else function
 
     def _second_pass(
-        self,
-        function: Function,
-        arguments: Arguments,
-        module: nn.Module | None,
-        counted_in: int | None,
-    ) -> tuple[Any, _Seen]:
-        """`counted_in` is the backward in which no other checkpoint may use its weights."""
-        state, outer = None if module is None else OwnState(module), _watching.wrap_nested
-        _watching.wrap_nested = functools.partial(self._watched_nested, module, counted_in)
-        try:
-            result, seen = _Pass(module, is_first=False).run(function, arguments)
-        finally:
-            _watching.wrap_nested = outer
-        if seen.objection:
-            self.fail(seen.objection)
-        if counted_in is not None:
-            self._trials.note_weights(self, seen.accumulators, counted_in)
-        if state is not None and not self.has_failed:
-            state.attributes.put_back()
-            self._buffers.add_changed(state.buffers)
+        self, function: Function, arguments: Arguments, module: nn.Module | None, is_counted: bool
+    ) -> tuple[Any, Seen | None]:
+        """`is_counted` says that no other checkpoint of this backward may use its weights."""
+        may_undo = self._trials.undoes_effects or not self.has_failed
+        state = OwnState(module) if may_undo and module is not None else None
+        watcher = Pass(module, is_first=False)
+        with _wrapping_nested(functools.partial(self._watched_nested, module, is_counted)):
+            result, seen = self._pass(watcher, function, arguments)
+        if is_counted:
+            self._trials.note_weights(self, watcher.accumulators)
+        if state is not None:
+            self._trials.note_effects(self, state)
         return result, seen
 
-    def _begin_backward(self) -> None:
-        if self._backward_pass != private.backward_pass():
-            self._backward_pass, self._buffers = private.backward_pass(), TensorState()
-            private.after_backward(self._end_backward)
-
-    def _end_backward(self) -> None:
-        """The verdict decides whether the run equals plain training or the library's checkpoint."""
-        buffers, self._buffers = self._buffers, TensorState()
-        if not self.has_failed:
-            buffers.put_back()
+    def _pass(
+        self, watcher: Pass, function: Function, arguments: Arguments
+    ) -> tuple[Any, Seen | None]:
+        if self.has_failed:
+            return function(*arguments[0], **arguments[1]), None
+        result, seen = watcher.run(function, arguments)
+        if seen.objection:
+            self.fail(seen.objection)
+        return result, seen
 
     def fail(self, objection: str) -> None:
         if not self.has_failed:
@@ -186,94 +213,5 @@ class Trial:
             self._trials.audits.warn_of_slower_way(self._name, f"reentrant/{objection}", cause)
 
 
-class _Seen(NamedTuple):
-    #: Their checksums.
-    results: list[int]
-    objection: str
-    #: Whether all of its code could be watched.
-    is_complete: bool
-    #: The nodes of its graph that add to a weight's gradient.
-    accumulators: list[Any]
-
-
-class _Pass:
-    def __init__(self, module: nn.Module | None, *, is_first: bool) -> None:
-        self._module = module
-        self._is_first = is_first
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._written: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    @private.eager
-    def run(self, function: Function, arguments: Arguments) -> tuple[Any, _Seen]:
-        run = functools.partial(function, *arguments[0], **arguments[1])
-        with (executed := Executed()).noting():
-            result = _engine.listen(self._run_operator, run)
-        return result, self._review(executed, _strided(results_in(result)), arguments)
-
-    @private.untraced
-    def _review(self, executed: Executed, results: list[Tensor], arguments: Arguments) -> _Seen:
-        inputs = _strided(subclasses.plain_tensors_in(arguments))
-        # Compiled code writes to buffers that it has allocated unseen, and may return them.
-        self._written -= set(_storages(results)) - set(_storages(inputs))
-        if self._module is not None:
-            self._written -= set(_storages(OwnState.buffers_of(self._module)))
-        nodes, objection = _graph_of(results), ""
-        if _reads_gradient_mode(executed):
-            objection = "its code asks whether gradients are enabled"
-        elif self._written:
-            objection = "it writes to a tensor that outlives it"
-        elif self._hidden_bytes(nodes, inputs) > _HIDDEN_SHARE * sum(t.nbytes for t in inputs):
-            objection = "an autograd.Function in it keeps tensors as attributes of `ctx`"
-        with private.no_dispatch():
-            sums = [checksums.fingerprint(tensor.detach().clone()) for tensor in results]
-        leaves = [node for node in nodes if hasattr(node, "variable")]
-        weights = [node for node in leaves if all(node.variable is not t for t in inputs)]
-        return _Seen(sums, objection, executed.is_complete, weights)
-
-    @private.untraced
-    def _run_operator(
-        self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None
-    ) -> Any:
-        description = operators.describe(operator)
-        # In the second pass, compiled code runs inside a Function, whose buffers live on.
-        if description.written_keywords and (self._is_first or private.outside_function()):
-            given = operators.arguments_by_name(operator, args, kwargs)
-            written = _engine.flatten([given[name] for name in description.written_keywords])
-            foreign = [s for s in _storages(written) if s not in self._made]
-            if foreign and not sharding.is_gathering():
-                self._written.update(foreign)
-        result = operator(*args, **(kwargs or {}))
-        inputs = _storages(_engine.flatten([args, list((kwargs or {}).values())]))
-        self._made.update(set(_storages(_engine.flatten(result))) - set(inputs))
-        return result
-
-    def _hidden_bytes(self, nodes: set[Any], inputs: list[Tensor]) -> int:
-        """What this pass's graph holds without having saved it, where no hook can reach it."""
-        kept = subclasses.plain_tensors_in([getattr(node, "__dict__", None) for node in nodes])
-        own = {*self._made, *_storages([t for t in inputs if t.requires_grad])}
-        return sum(storage.nbytes() for storage in own.intersection(_storages(kept)))
-
-
-def _graph_of(results: list[Tensor]) -> set[Any]:
-    nodes, seen = [tensor.grad_fn for tensor in results], set()
-    while nodes:
-        if (node := nodes.pop()) is not None and node not in seen:
-            seen.add(node)
-            nodes += [parent for parent, _ in node.next_functions]
-    return seen
-
-
-def _reads_gradient_mode(executed: Executed) -> bool:
-    return any(
-        "is_grad_enabled" in names
-        and table.get("__name__", "").partition(".")[0] not in _HARMLESS_READERS
-        for names, table in executed.names()
-    )
-
-
-def _strided(tensors: list[Tensor]) -> list[Tensor]:
-    return list(filter(storages.is_strided, tensors))
-
-
-def _storages(tensors: list[Tensor]) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in _strided(subclasses.plain_leaves_of(tensors))]
+def _is_of_a_call(hook: object) -> bool:
+    return isinstance(getattr(hook, "__self__", None), _engine.Call)

@@ -82,18 +82,22 @@ def is_selective(context: object) -> bool:
     return type(context).__name__ == "_CachingTorchDispatchMode"
 
 
+def is_save_on_cpu(hook: object) -> bool:
+    return getattr(hook, "__qualname__", "").startswith(_SAVE_ON_CPU)
+
+
 def saves_on_cpu() -> bool:
     hooks = _top_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith(_SAVE_ON_CPU)
+    return hooks is not None and is_save_on_cpu(hooks[0])
 
 
 @contextlib.contextmanager
-def without_save_on_cpu() -> Iterator[None]:
-    """Saved tensors go to the hooks that were there before it."""
+def without_hooks(is_chosen: Callable[[object], bool]) -> Iterator[None]:
+    """Saved tensors go to the hooks that were there before those whose `pack` is chosen."""
     lifted = []
     try:
-        while saves_on_cpu():
-            lifted.append(_top_hooks(True))
+        while (hooks := _top_hooks(True)) is not None and is_chosen(hooks[0]):
+            lifted.append(hooks)
             private.pop_saved_hooks()
         yield
     finally:
@@ -116,8 +120,7 @@ def _is_shared(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
     if not is_plain or tensor.grad_fn is None or tensor._base is not None or tensor.is_nested:
         return _saves_itself(tensor)
-    # The tensor counts, and so does the storage's Python object.
-    return private.storage_use_count(tensor.untyped_storage()._cdata) > 2
+    return private.tensor_count(tensor.untyped_storage()) > 1
 
 
 def _cloning(result: Any, chosen: list[torch.Tensor]) -> Any:

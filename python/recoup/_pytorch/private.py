@@ -64,6 +64,11 @@ def _read_use_count(storage: int) -> int:
 storage_use_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", _read_use_count)
 
 
+def tensor_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors view it. Its Python object holds a reference too."""
+    return storage_use_count(storage._cdata) - 1
+
+
 def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else int(tensor._version)
 
@@ -113,6 +118,7 @@ _WATCHING_KEYS = functools.reduce(
 )
 #: Hides operations from the tape, from dispatch modes and from tensor subclasses.
 no_dispatch = functools.partial(_C._ExcludeDispatchKeyGuard, _WATCHING_KEYS)
+CAST = torch.ops.aten._to_copy.default
 FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
 EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
@@ -216,6 +222,7 @@ keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_grap
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
+allows_saved_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
 
 
 apply_function: Callable[..., Any] = vars(_C._FunctionBase)["apply"]
@@ -271,7 +278,7 @@ def is_transformed() -> bool:
     """Whether tensors stand for something else here, as under `vmap`, tracing or export."""
     return bool(
         _C._are_functorch_transforms_active()
-        or not _C._autograd._saved_tensors_hooks_is_enabled()
+        or not allows_saved_hooks()
         or _C._is_tracing()
         or torch.compiler.is_compiling()
     )

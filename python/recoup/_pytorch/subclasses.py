@@ -18,12 +18,12 @@ class Held:
     """Kept as plain training keeps it."""
 
     def __init__(self, tensor: Tensor, owner: object) -> None:
-        self._tensor = tensor if tensor.grad_fn is None else tensor.detach()
-        self._version = private.version(self._tensor)
+        self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
+        self._version = private.version(self.tensor)
         self._owner = owner
 
     def unpack(self) -> Tensor:
-        tensor, version = self._tensor, private.version(self._tensor)
+        tensor, version = self.tensor, private.version(self.tensor)
         if version != self._version:
             raise written_error(self._owner, type(tensor).__name__, self._version, version)
         return tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -58,6 +58,12 @@ class ModuleState:
     def _containers(self) -> list[Any]:
         return [v for table in self._tables for _, v in _own(table) if type(v) in _CONTAINERS]
 
+    def forget_unchanged(self) -> bool:
+        """Returns whether anything has changed."""
+        self._values = [(t, name, v) for t, name, v in self._values if t.get(name, t) is not v]
+        self._contents = [pair for pair in self._contents if not _have_same_members(*pair)]
+        return bool(self._values or self._contents)
+
     def put_back(self) -> None:
         for table, name, value in self._values:
             table[name] = value
@@ -84,9 +90,11 @@ class ModuleState:
 class TensorState:
     """The bytes of small tensors, and the states of generators, before the block changed them."""
 
-    def __init__(self) -> None:
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self._storages: dict[object, tuple[Tensor, Tensor]] = {}
         self._generators: list[tuple[torch.Generator, Tensor]] = []
+        for tensor in tensors:
+            self.add(tensor)
 
     def covers(self, tensor: Tensor) -> bool:
         return storages.is_strided(tensor) and tensor.untyped_storage() in self._storages
@@ -98,12 +106,12 @@ class TensorState:
                 memory = storages.storage_bytes(tensor)
                 self._storages[tensor.untyped_storage()] = (memory, memory.clone())
 
-    def add_changed(self, other: TensorState) -> None:
-        """Adds the tensors of `other` that have been written to since. This waits for a GPU."""
+    def forget_unchanged(self) -> bool:
+        """Returns whether any tensor has been written to. This waits for a GPU."""
         with private.no_dispatch():
-            for memory, before in other._pairs():
-                if not torch.equal(memory, before):
-                    self._storages.setdefault(memory.untyped_storage(), (memory, before))
+            changed = [pair for pair in self._pairs() if not torch.equal(*pair)]
+        self._storages = {pair[0].untyped_storage(): pair for pair in changed}
+        return bool(changed)
 
     def add_generator(self, generator: torch.Generator) -> None:
         self._generators.append((generator, generator.get_state()))
@@ -139,19 +147,26 @@ class OwnState:
     """A module's attributes and small buffers, as they are now."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.attributes, self.buffers = ModuleState(module, None), TensorState()
-        for buffer in self.buffers_of(module):
-            self.buffers.add(buffer)
+        self._attributes = ModuleState(module, None)
+        self._buffers = TensorState(small_buffers(module))
 
-    @staticmethod
-    def buffers_of(module: nn.Module) -> list[Tensor]:
-        buffers = subclasses.plain_leaves_of(list(module.buffers()))
-        return [b for b in buffers if is_small(b, MOST_STATE_BYTES)]
+    def forget_unchanged(self) -> bool:
+        """Returns whether anything has changed."""
+        return self._attributes.forget_unchanged() | self._buffers.forget_unchanged()
+
+    def put_back(self) -> None:
+        self._attributes.put_back()
+        self._buffers.put_back()
 
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:
-        with self.attributes.imposed(), self.buffers.imposed():
+        with self._attributes.imposed(), self._buffers.imposed():
             yield
+
+
+def small_buffers(*modules: nn.Module) -> list[Tensor]:
+    buffers = subclasses.plain_leaves_of([b for module in modules for b in module.buffers()])
+    return [buffer for buffer in buffers if is_small(buffer, MOST_STATE_BYTES)]
 
 
 def _containers_within(arguments: Any) -> list[Any]:
@@ -198,9 +213,13 @@ def _is_light(value: Any) -> bool:
     return kind in _SCALARS
 
 
-def _refill(container: Any, contents: Any) -> None:
+def _have_same_members(container: Any, contents: Any) -> bool:
     now, wanted = _members(container), _members(contents)
-    if len(now) == len(wanted) and all(a is b for a, b in zip(now, wanted, strict=True)):
+    return len(now) == len(wanted) and all(a is b for a, b in zip(now, wanted, strict=True))
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if _have_same_members(container, contents):
         return
     if isinstance(container, list):
         container[:] = contents

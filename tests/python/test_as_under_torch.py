@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -191,3 +192,47 @@ def test_buffers_stay_plain_trainings_when_a_nest_goes_back_to_torch():
     own = functools.partial(checkpoint, use_reentrant=False)
     found, _ = record_of(lambda: build(own), "cpu", {"budget": "min"})
     assert differences(found, plain) == []
+
+
+class Scaled(torch.autograd.Function):
+    scale = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.scale = Scaled.scale
+        return x * ctx.scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.scale
+
+
+def with_a_global(blocks, index, x):
+    with mock.patch.object(Scaled, "scale", 0.5):
+        return blocks[index](x)
+
+
+def with_weights_fetched(blocks, index, x):
+    if not hasattr(blocks, "homes"):
+        blocks.homes = [block.up.requires_grad_(False).weight.clone() for block in blocks]
+        blocks.slot = torch.empty_like(blocks.homes[0])
+    blocks[index].up.weight.data = blocks.slot.data.copy_(blocks.homes[index])
+    return blocks[index](x)
+
+
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+@pytest.mark.parametrize("settings", [{}, {"budget": "min"}], ids=str)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("function", [with_a_global, with_weights_fetched])
+def test_what_the_checkpointed_function_prepares_for_its_block_is_prepared_again(
+    function, use_reentrant, settings, device
+):
+    def body(block, x):
+        return x + block.down(Scaled.apply(block.up(x)).sin())
+
+    def route(blocks, x):
+        for index in range(len(blocks)):
+            x = checkpoint(function, blocks, index, x, use_reentrant=use_reentrant)
+        return x
+
+    assert_exact(lambda: Net(body, route), device, settings)

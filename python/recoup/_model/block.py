@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .. import _engine
 from .._devices.device import Device
 from .._devices.registry import device_for, device_of
-from .._pytorch import checkpointing, private, subclasses
+from .._pytorch import checkpointing, private, subclasses, trees
 from .._pytorch.trees import Arguments
 from .._ranks.ranks import warn_once
 from .._ranks.votes import RerunVote
@@ -37,6 +37,8 @@ class Region:
     reruns: bool
     #: Its own, and those of the regions around it.
     contexts: list[Contexts]
+    #: What it calls, and on what, unless that is seen to be nothing but a module.
+    call: tuple[Function, Arguments] | None = None
     #: Those that were recorded within it.
     blocks: list[Block] = field(default_factory=list)
     #: What it saved outside them.
@@ -122,8 +124,10 @@ class Block:
             return _call_under_capture(managed, device, body, arguments)
         joins = (managed.join_step(device, tensors).native for _ in itertools.count())
         clients = itertools.chain([next(joins)], joins)
-        region = scope.region
+        region, enclosing = scope.region, None
         if region is not None:
+            if region.call is not None and again is body:
+                enclosing = _calling(*region.call, arguments)
             region.blocks.append(self)
             for contexts in reversed(region.contexts):
                 again = contexts.in_rerun(again)
@@ -137,7 +141,34 @@ class Block:
             compiled=compiled,
             again=again,
             checkpointed=region is not None and region.reruns,
+            enclosing=enclosing,
         )
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Stands for one of the tensors among a block's arguments."""
+
+    index: int
+
+
+def _calling(function: Function, its_arguments: Arguments, arguments: Arguments) -> Function | None:
+    """What calls `function` as it was called, given the `arguments` of a block inside it.
+
+    It may have set a global or fetched weights for the block. None if it took other activations.
+    """
+    places = {id(t): _Place(index) for index, t in enumerate(trees.tensors_in(arguments, []))}
+    if any(t.requires_grad and id(t) not in places for t in trees.tensors_in(its_arguments, [])):
+        return None
+    outline = trees.rebuild(its_arguments, Tensor, lambda tensor: places.get(id(tensor), tensor))
+
+    @private.eager
+    def call(*args: Any, **kwargs: Any) -> Any:
+        tensors = trees.tensors_in((args, kwargs), [])
+        args, kwargs = trees.rebuild(outline, _Place, lambda place: tensors[place.index])
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _call_under_capture(

@@ -126,6 +126,8 @@ class Functions:
         role, outer, contexts = self.role_of(callee), scope.region, Contexts(request.context_fn)
         around = outer or Region(False, [])
         region = Region(request.reruns or around.reruns, [*around.contexts, contexts])
+        if request.reruns and not callee.only_calls:
+            region.call = contexts.in_rerun(body), arguments
         forward = contexts.in_forward(body)
         scope.region = region
         try:
@@ -146,7 +148,7 @@ class Functions:
                     self.set_role(callee, Role.SHELL)
                     self._judge_shell(callee, region, arguments)
         finally:
-            scope.region = outer
+            scope.region, region.call = outer, None  # A re-run holds the region.
         around.blocks += region.blocks
         return result
 

@@ -21,23 +21,23 @@ class Audits:
         self.functions: weakref.WeakKeyDictionary[type, dict[object, Any]] = (
             weakref.WeakKeyDictionary()
         )
-        self._steps = 0
+        self.steps = 0
         self._wary_until = -1
         self._warned: set[str] = set()
         self._block_count = 1
 
     def begin_step(self) -> None:
-        self._steps += 1
+        self.steps += 1
         if len(self.verdicts) > _MOST_VERDICTS:
             self.verdicts.clear()
 
     def be_wary(self) -> None:
         """The model has begun to do something new. This step and the next compare at once."""
-        self._wary_until = self._steps + 1
+        self._wary_until = self.steps + 1
 
     @property
     def is_wary(self) -> bool:
-        return self._steps <= self._wary_until
+        return self.steps <= self._wary_until
 
     def warn_of_slower_way(self, title: str, topic: str, cause: str) -> None:
         """Once for each topic, since what holds for one block mostly holds for its like."""
@@ -53,5 +53,5 @@ class Audits:
         self._block_count = max(self._block_count, block + 1)
         if self.verify != "sometimes":
             return self.verify == "always"
-        turn, phase = divmod(self._steps, _VERIFY_PERIOD)
+        turn, phase = divmod(self.steps, _VERIFY_PERIOD)
         return is_new or (phase == 0 and block == turn % self._block_count)

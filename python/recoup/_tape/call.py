@@ -322,9 +322,6 @@ class Call(_engine.Call):
         self.device.end_step_after_backward()
         if self.streamed is not None:
             self.streamed.bring()
-        if not (self._habits.has_had_backward or self.holds_library):
-            habits = self._habits
-            private.after_backward(lambda: setattr(habits, "has_had_backward", True))
         if not self._checks.is_tape_complete() and not self.discard_tape():
             raise messages.late_error(self.owner.title, "written argument")
         self._checks.hand_in()
@@ -385,11 +382,8 @@ class Call(_engine.Call):
         if cause is not None and not problem and self.global_state is not None:
             # A re-run has differed. Perhaps the block draws in a way that its code did not show.
             self._habits.draws_from |= self.global_state.random_state.claim_doubtful()
-        ways = [self._habits.needs_hooks]
-        if cause is not None and standby.has_module and not self._habits.needs_hooks:
-            ways.append(True)
-        for with_hooks in ways:
-            run = functools.partial(standby.run, self._leaf_count, with_hooks=with_hooks)
+        for way in range(min(self._habits.way, len(standby.ways) - 1), len(standby.ways)):
+            run = functools.partial(standby.run, standby.ways[way], self._leaf_count)
             try:
                 with self._rerunning():
                     saved = self._checks.rerun(self, run, can_wait=cause is None)
@@ -401,7 +395,7 @@ class Call(_engine.Call):
             if cause is not None and problem != "lost":
                 self._habits.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
-            self._habits.needs_hooks = with_hooks
+            self._habits.way = way
             made = {t.untyped_storage() for t in saved if storages.is_strided(t)}
             self.note_rerun(sum(storage.nbytes() for storage in made))
             return saved

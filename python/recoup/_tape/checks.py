@@ -64,7 +64,8 @@ class Checks:
     def _can_put_off(self, what: str) -> bool:
         """Only a comparison that is made at once can have the block fall back, and go on."""
         habits = self._habits
-        is_settled = habits.has_had_backward and not (habits.is_suspect or self._audits.is_wary)
+        is_new = habits.first_compared.setdefault(what, self._audits.steps) == self._audits.steps
+        is_settled = not (is_new or habits.is_suspect or self._audits.is_wary)
         # An extension may start to write in any step, and nothing but a replay shows that.
         is_exposed = what == "changed replay" and extensions.may_write_unseen()
         return is_settled and not (self._verifies or is_exposed)

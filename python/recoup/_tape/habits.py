@@ -10,11 +10,12 @@ from .._ranks import sharding
 @dataclass
 class Habits:
     nested_units: sharding.NestedUnits = field(default_factory=sharding.NestedUnits)
-    has_had_backward: bool = False
+    #: For each kind of comparison, the step in which the block first needed it.
+    first_compared: dict[str, int] = field(default_factory=dict)
     #: Only running it as PyTorch's checkpoint does brings back what it saves,
     falls_back: bool = False
-    #: and only with its module's hooks.
-    needs_hooks: bool = False
+    #: and only with as much around it as this one of `Standby.ways` has.
+    way: int = 0
     #: It has written to a part of a large tensor that outlives it.
     fills_cache: bool = False
     #: The modules, such as `random`, whose global generator it draws from.

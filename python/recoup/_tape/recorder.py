@@ -79,6 +79,7 @@ class Recorder:
         compiled: bool,
         again: Callable[..., Any],
         checkpointed: bool = False,
+        enclosing: Callable[..., Any] | None = None,
     ) -> Any:
         """Calls `body`, and a re-run `again`. `tensors` are the plain ones in `arguments`.
 
@@ -100,7 +101,7 @@ class Recorder:
             call.input_bytes = sum(t.numel() * t.itemsize for t in tensors)
         outer = current.call
         try:
-            self._begin(call, clients, again, arguments, tensors, compiled)
+            self._begin(call, clients, again, enclosing, arguments, tensors, compiled)
             current.call = call
             mode = RecordingMode(call) if call.modes else None
             if is_new:
@@ -133,6 +134,7 @@ class Recorder:
         call: Call,
         clients: Iterator[_engine.Client],
         again: Callable[..., Any],
+        enclosing: Callable[..., Any] | None,
         arguments: Arguments,
         tensors: list[Tensor],
         compiled: bool,
@@ -165,7 +167,7 @@ class Recorder:
                 call.again = Rerun(title, again, slots, module, state, is_compiled=compiled)
                 call.again.watch(tensors, buffers)
             if stands_by and can_rerun:
-                standby = Standby(title, again, slots, module, state)
+                standby = Standby(title, again, slots, module, state, enclosing)
                 if call.is_first or self._habits.fills_cache:
                     standby.note_own_state()
         parameters: list[Tensor] = [

@@ -7,6 +7,7 @@ fill a cache again that later calls have overwritten. A replay does neither.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,10 +33,18 @@ class Standby:
         arguments: Any,
         module: nn.Module | None,
         global_state: GlobalState,
+        enclosing: Callable[..., Any] | None,
     ) -> None:
-        """`arguments` are without their tensors."""
+        """`arguments` are without their tensors.
+
+        `enclosing` takes them too, and calls the checkpointed function that called the module.
+        """
         self._title = title
-        self._function = function
+        #: What to run again, each with more of the code around the block than the last.
+        self.ways = [function]
+        if module is not None:
+            callers = (module,) if enclosing is None else (module, enclosing)
+            self.ways += [functools.partial(_until_it_returns, module, c) for c in callers]
         self._arguments = arguments
         self._module = module
         self._global_state = global_state
@@ -65,10 +74,9 @@ class Standby:
             if private.version(tensor) != version:
                 self._sources[place] = _without_history(tensor)
 
-    def run(self, leaf_count: int, *, with_hooks: bool) -> tuple[Repetition, None]:
+    def run(self, function: Callable[..., Any], leaf_count: int) -> tuple[Repetition, None]:
         tensors = [s if isinstance(s, Tensor) else _engine.unpack(s) for s in self._sources]
         args, kwargs = with_tensors(self._arguments, tensors, is_writable=True)
-        function = self._call_module if with_hooks else self._function
         versions: list[int] = []
 
         def run() -> Any:
@@ -88,20 +96,18 @@ class Standby:
                 raise subclasses.written_error(self._title, described, version, now)
         return repetition, None
 
-    @property
-    def has_module(self) -> bool:
-        return self._module is not None
 
-    def _call_module(self, /, *args: Any, **kwargs: Any) -> Any:
-        def stop(module: nn.Module, inputs: object, result: object) -> None:
-            raise _Returned(result)
+def _until_it_returns(
+    module: nn.Module, caller: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    def stop(module: nn.Module, inputs: object, result: object) -> None:
+        raise _Returned(result)
 
-        assert self._module is not None
-        with self._module.register_forward_hook(stop, prepend=True):
-            try:
-                return self._module(*args, **kwargs)
-            except _Returned as returned:
-                return returned.args[0]
+    with module.register_forward_hook(stop, prepend=True):
+        try:
+            return caller(*args, **kwargs)
+        except _Returned as returned:
+            return returned.args[0]
 
 
 def _without_history(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import recoup
 from support.exactness import assert_exact
 from support.hazards import Net, loss_of, sample
+from support.hazards.opaque_kernels import unlisted_tanh
 
 
 def wrap(block):
@@ -76,20 +77,58 @@ def test_a_block_that_takes_a_slower_way_for_good_says_so_once_with_the_cause():
     assert len(caught) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
-@pytest.mark.parametrize("settings", [{}, {"budget": "min"}, {"policy": "full"}], ids=str)
-def test_a_block_that_appends_to_a_large_buffer_has_its_effects_once(settings, device):
+def append(block, rows):
+    block.queue[block.at : block.at + len(rows)] = rows
+    block.at += len(rows)
+
+
+def add(block, rows):
+    block.queue[: len(rows)] += rows
+
+
+def roll(block, rows):
+    block.queue.copy_(block.queue.roll(len(rows), 0))
+    block.queue[: len(rows)] = rows
+
+
+def append_and_count(block, rows):
+    append(block, rows)
+    block.queue[-1] += 1
+
+
+def append_later(block, rows):
+    if block.statistics.num_batches_tracked > 2:
+        append(block, rows)
+
+
+def with_queue(write, activate):
     def body(block, x):
         hidden = block.statistics(x.flatten(0, 1))
-        block.queue[block.at : block.at + len(hidden)] = hidden.detach()
-        block.at += len(hidden)
-        return x + block.mlp(hidden.view_as(x))
+        write(block, hidden.detach())
+        return x + block.down(activate(block.up(hidden.view_as(x))).sin())
 
-    def build():
-        extras = {"queue": lambda: torch.zeros(8192, 64), "at": lambda: 0}
-        return Net(body, statistics=lambda: torch.nn.BatchNorm1d(64), **extras)
+    extras = {"queue": lambda: torch.zeros(8192, 64), "at": lambda: 0}
+    return lambda: Net(body, statistics=lambda: torch.nn.BatchNorm1d(64), **extras)
 
-    assert_exact(build, device, settings)
+
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+@pytest.mark.parametrize("settings", [{}, {"budget": "min"}, {"policy": "full"}], ids=str)
+@pytest.mark.parametrize("activate", [torch.tanh, unlisted_tanh])
+@pytest.mark.parametrize("write", [append, add, roll, append_and_count, append_later])
+def test_a_block_that_writes_to_a_large_buffer_has_its_effects_once(
+    write, activate, settings, device
+):
+    assert_exact(with_queue(write, activate), device, settings)
+
+
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+@pytest.mark.parametrize(("activate", "is_rerun"), [(torch.tanh, False), (unlisted_tanh, True)])
+def test_a_queue_that_is_only_written_is_not_copied_and_is_rerun_only_for_opaque_values(
+    activate, is_rerun, device
+):
+    stats = assert_exact(with_queue(append, activate), device, {"budget": "min"})
+    assert (stats.rerun_calls > 0) == is_rerun
+    assert stats.kept_bytes + stats.offloaded_bytes < 8192 * 64 * 4
 
 
 def test_one_hidden_state_that_two_blocks_get_does_not_keep_all_the_others_on_the_device(tmp_path):

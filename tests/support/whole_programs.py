@@ -64,9 +64,9 @@ class Program:
     def can_gain(self):
         """By the manual, the others have to run as under torch's checkpoint."""
         relies_on_two_passes = self.layout == "around the model" or bool(
-            {"ctx", "gradient mode"}.intersection(self.features)
+            {"ctx", "gradient mode", "queue"}.intersection(self.features)
         )
-        return "queue" not in self.features and not (self.is_reentrant and relies_on_two_passes)
+        return not (self.is_reentrant and relies_on_two_passes)
 
 
 class KeptSine(torch.autograd.Function):

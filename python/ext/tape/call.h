@@ -20,6 +20,8 @@ typedef struct storage_info {
     bool is_argument, is_shared, is_made_here;
     bool has_many_owners; /* it is a flat buffer of parameters */
     bool is_rewritten;    /* its weight has been written to */
+    bool is_cache;        /* it is large and outlives the call, which only overwrites parts */
+    bool is_updated;      /* in another way, as by `+=`, which a re-run would do twice */
     bool is_adopted;      /* from an array, in this call */
     bool is_exposed;      /* code that cannot be seen may write to it at any time */
 } storage_info;
@@ -103,6 +105,12 @@ typedef struct Call {
 
 static inline bool call_takes_operations(const Call *call) {
     return call->is_recording && call->wants_operations && !call->aside && !call->in_handler;
+}
+
+/* From here on nothing is recorded, and `fall_back` will serve all tickets. */
+static inline void call_give_up_tape(Call *call) {
+    call->falls_back = true;
+    call->wants_operations = call->may_rerun = false;
 }
 
 /* What replays the operator: its kernel, or a Drawing if it draws random numbers this time. */

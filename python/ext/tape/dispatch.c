@@ -25,17 +25,33 @@ static bool is_partial_write(const dispatched *p, const operand *o) {
     return 2 * geometry_elements(view) * view->element_bytes <= (double)storage_size(o->tensor);
 }
 
-/* Causal models write a part of a large cache, attend to it, and later write to it again. A replay
- * would need a copy of the cache, so such a call is re-run on the cache itself, as by PyTorch. */
-static bool fills_cache(const dispatched *p) {
+static bool fills_cache(const dispatched *p, const operand *o) {
     const Call *call = p->call;
-    if (!call->standby || p->in_function || p->first == call->operands.count) return false;
-    const operand *o = &call->operands.at[p->first];
     const storage_info *storage = &call->storages.at[o->storage];
-    if (!o->is_written || o->weight || storage->is_made_here || call->writes_whole_argument ||
+    if (p->in_function || o->weight || storage->is_made_here || storage->is_updated ||
+        call->writes_whole_argument ||
         (storage->value != RECOUP_NONE && call->values.at[storage->value].is_read))
         return false;
     return is_partial_write(p, o) && storage_size(o->tensor) > SMALL_CACHE_BYTES;
+}
+
+/* Causal models write a part of a large cache, attend to it, and later write to it again. A replay
+ * would need a copy of the cache, so such a call is re-run on the cache itself, as by PyTorch. A
+ * queue that is only written needs neither, unless it is an argument, which the tape would copy. */
+static bool needs_cache(dispatched *p) {
+    Call *call = p->call;
+    if (!call->standby) return false;
+    for (size_t i = p->first; i < call->operands.count; i++) {
+        const operand *o = &call->operands.at[i];
+        storage_info *storage = &call->storages.at[o->storage];
+        if (!o->is_written && storage->is_cache) return true;
+        if (!o->is_written) continue;
+        storage->is_cache = fills_cache(p, o);
+        storage->is_updated |= !is_partial_write(p, o);
+        if (storage->is_cache && storage->is_argument) return true;
+        p->replayable &= !storage->is_cache;
+    }
+    return false;
 }
 
 /* A re-run would repeat a write to what outlives the block, so the call has to be able to undo it.
@@ -408,10 +424,8 @@ static int prepare(dispatched *p, bool *wanted) {
     p->replayable = (p->info->traits & (outside ? IS_REPEATABLE : IS_DECLARED)) != 0;
     p->heavy_number = reuse_number(call, p->info, p->args);
     if (p->heavy_number < RECOUP_NONE || gather(p) < 0) return -1;
-    if (fills_cache(p)) {
-        call->falls_back = true;
-        p->replayable = false;
-        call->wants_operations = call->may_rerun = false;
+    if (needs_cache(p)) {
+        call_give_up_tape(call);
         return 0;
     }
     if (vet(p) < 0 || list_inputs(p) < 0) return -1;

@@ -95,6 +95,7 @@ static int fill(Call *call, Ticket *ticket, operand *found) {
     ticket->view = geometry_share(&found->view);
     ticket->node = take_integer(PyObject_CallNoArgs(TORCH(node_number)));
     if (ticket->node < 0 || note_type(ticket, found->tensor) < 0) return -1;
+    if (call->standby && call->storages.at[found->storage].is_cache) call_give_up_tape(call);
     /* The block may differentiate something before it returns. */
     if (call->falls_back) return (ticket->tensor = call_alias(found->tensor)) ? 0 : -1;
     if (!found->weight) return save(call, ticket, found);

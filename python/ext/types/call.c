@@ -295,6 +295,21 @@ static PyObject *effects(PyObject *object, PyObject *unused) {
                          PyBool_FromLong(self->has_effects));
 }
 
+/* A write to a cache rules out a planned re-run, so only falling back frees opaque values. */
+static PyObject *should_fall_back(PyObject *object, PyObject *unused) {
+    (void)unused;
+    const Call *self = (Call *)object;
+    bool has_cache = false;
+    for (size_t i = 0; i < self->storages.count; i++) has_cache |= self->storages.at[i].is_cache;
+    for (size_t i = 0; has_cache && i < self->values.count; i++) {
+        const value_info *value = &self->values.at[i];
+        if (value->is_opaque && value->is_read && value->storage != RECOUP_NONE &&
+            self->storages.at[value->storage].is_made_here)
+            Py_RETURN_TRUE;
+    }
+    Py_RETURN_FALSE;
+}
+
 static PyObject *note_rerun(PyObject *object, PyObject *bytes) {
     Call *self = (Call *)object;
     long long count = PyLong_AsLongLong(bytes);
@@ -446,6 +461,7 @@ int add_call_type(PyObject *module) {
         {"stand_by", stand_by, METH_VARARGS, NULL},
         {"discard_tape", discard_tape, METH_NOARGS, NULL},
         {"effects", effects, METH_NOARGS, NULL},
+        {"should_fall_back", should_fall_back, METH_NOARGS, NULL},
         {"note_rerun", note_rerun, METH_O, NULL},
         {"abandon", abandon, METH_NOARGS, NULL},
         {"pack", call_pack, METH_O, NULL},

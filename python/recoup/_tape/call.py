@@ -115,13 +115,19 @@ class Call(_engine.Call):
         if self.is_over:
             return
         self.is_over = True
-        falls_back, wrote_argument, communicates, has_atomics, has_effects = self.effects()
+        falls_back, wrote_argument, communicates, has_atomics, has_effects = (
+            self.effects()
+        )
         self._habits.is_unrepeatable |= has_atomics and not self.device.is_host
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
         is_alone = not (communicates or self._habits.nested_units)
         standby, self._standby = self._standby, None
         if self.global_state is not None:
             self.global_state.finish(self._habits.draws_from)
+        if standby is not None and is_alone and self.should_fall_back():
+            self._habits.fills_cache = True
+            if standby.has_own_state:  # Or else the re-run would repeat the block's other effects.
+                self.stand_by(standby, falls_back := True)
         if fills_cache := falls_back and not self._habits.falls_back:
             self._habits.fills_cache = True
             self.audits.warn_of_slower_way(self.owner.title, "cache", messages.FILLS_CACHE)

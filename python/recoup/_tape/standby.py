@@ -57,6 +57,10 @@ class Standby:
         """Before a forward that may fill a cache, whose other effects a re-run must not repeat."""
         self._own_state = None if self._module is None else OwnState(self._module)
 
+    @property
+    def has_own_state(self) -> bool:
+        return self._own_state is not None
+
     def watch(self, call: _engine.Call, tensors: list[Tensor], own: list[Tensor]) -> None:
         """`own` are those that nothing else is likely to hold once the block has returned."""
         for place, tensor in enumerate(tensors):

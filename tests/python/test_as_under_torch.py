@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import dropout
 from torch.utils.checkpoint import checkpoint
 
 import recoup
@@ -174,6 +175,13 @@ def test_a_model_whose_first_trained_weight_is_lazy(use_reentrant):
 
     own = functools.partial(checkpoint, use_reentrant=use_reentrant)
     assert_exact(lambda: build(own), "cpu", {})
+
+
+def test_the_call_that_makes_lazy_weights_is_replayed_like_any_other(device):
+    def build():
+        return Net(lambda b, x: x + b.mlp(dropout(b.lazy(x))), lazy=lambda: nn.LazyLinear(DIM))
+
+    assert assert_exact(build, device, {"policy": "full"}, steps=1).recomputed_bytes > 0
 
 
 def test_buffers_stay_plain_trainings_when_a_nest_goes_back_to_torch():

@@ -118,7 +118,7 @@ class Block:
                 return body(*arguments[0], **arguments[1])
         tensors = subclasses.plain_tensors_in(arguments)
         device = device_for(device_of(tensors, self.module()))
-        if managed is None or device is None or self._recorder.is_lazy():
+        if managed is None or device is None:
             return body(*arguments[0], **arguments[1])
         if device.is_capturing():
             return _call_under_capture(managed, device, body, arguments)

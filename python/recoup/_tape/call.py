@@ -115,9 +115,7 @@ class Call(_engine.Call):
         if self.is_over:
             return
         self.is_over = True
-        falls_back, wrote_argument, communicates, has_atomics, has_effects = (
-            self.effects()
-        )
+        falls_back, wrote_argument, communicates, has_atomics, has_effects = self.effects()
         self._habits.is_unrepeatable |= has_atomics and not self.device.is_host
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
         is_alone = not (communicates or self._habits.nested_units)

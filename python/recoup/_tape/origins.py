@@ -130,6 +130,7 @@ def _compute_dtype(block: nn.Module | None, autocast: str) -> str:
     if torch.is_autocast_enabled(autocast):
         return _dtype_name(torch.get_autocast_dtype(autocast))
     weights = [] if block is None else [p for p in block.parameters() if p.is_floating_point()]
+    weights = [weight for weight in weights if not nn.parameter.is_lazy(weight)]
     return _dtype_name(max(weights, key=torch.numel).dtype) if weights else ""
 
 

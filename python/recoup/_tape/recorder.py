@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
 from .. import _engine
 from .._devices.device import Device
@@ -56,16 +56,10 @@ class Recorder:
         self._vote = vote
         self._contexts = contexts
         self._habits = Habits()
-        self._is_new = True
+        self._is_new = self._is_lazy = True
         self._was_checkpointed = False
         self._buffers: list[dict[str, Tensor | None]] = []
         self._parameters: list[dict[str, nn.Parameter | None]] = []
-
-    def is_lazy(self) -> bool:
-        """Whether it has weights that only this forward will make. It then runs plainly, once."""
-        module = self._module() if self._is_new else None
-        parts = () if module is None else module.modules()
-        return any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in parts)
 
     def record(
         self,
@@ -140,7 +134,13 @@ class Recorder:
         compiled: bool,
     ) -> None:
         module, device, title = self._module(), call.device, call.owner.title
-        can_rerun = _can_rerun(call, module)
+        parameters, buffers = _tensors_of(self._parameters), _tensors_of(self._buffers)
+        self._is_lazy = self._is_lazy and any(map(is_lazy, (*parameters, *buffers)))
+        if self._is_lazy:  # A re-run would find the weights made, and draw other random numbers.
+            parameters, buffers = (
+                [t for t in ts if not is_lazy(t)] for ts in (parameters, buffers)
+            )
+        can_rerun = _can_rerun(call, module) and not self._is_lazy
         if not can_rerun:
             self._habits.falls_back = False
         has_keys = not call.modes and keys.borrow()
@@ -156,7 +156,7 @@ class Recorder:
             is_taped or is_untaped or call.is_checkpointed or self._was_checkpointed
         )
         standby = None
-        buffers = subclasses.plain_tensors_in(self._buffers)
+        buffers = subclasses.plain_leaves_of(buffers)
         call.can_repeat = can_rerun
         if (can_rerun or self._vote.binds) and (may_rerun or stands_by):
             sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
@@ -170,9 +170,6 @@ class Recorder:
                 standby = Standby(title, again, slots, module, state, enclosing)
                 if call.is_first or self._habits.fills_cache:
                     standby.note_own_state()
-        parameters: list[Tensor] = [
-            p for table in self._parameters for p in table.values() if p is not None
-        ]
         # With the tensors inside a quantised weight, which would otherwise pass for state to copy.
         weights = subclasses.plain_leaves_of(parameters)
         # A frozen block on constant inputs saves nothing, so no plan should count on holding those.
@@ -239,6 +236,10 @@ class Recorder:
         if call.notes is not None:
             call.observe(call.notes)
         return answers
+
+
+def _tensors_of(tables: Sequence[Mapping[str, Tensor | None]]) -> list[Tensor]:
+    return [tensor for table in tables for tensor in table.values() if tensor is not None]
 
 
 def _can_rerun(call: Call, module: nn.Module | None) -> bool:

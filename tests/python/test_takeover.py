@@ -20,10 +20,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 )
 
 import recoup
+from recoup._devices.registry import device_for
 from recoup._model import hooks
 from recoup._pytorch import checkpointing
 from support import checkpointing as styles
-from support import devices, language_models
+from support import devices, hazards, language_models
 from support.checkpointing import INPUT_BYTES, STYLES, checkpoint, own_record, record, reentrant
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.training import Training, differences, plain_record, train
@@ -413,3 +414,23 @@ def test_transformers_checkpointing_joins_the_plan(build, use_reentrant):
     layer = next(m for name, m in model.named_modules() if name.endswith(("mlp", "Dense")))
     runs = [runs_per_step(layer, lambda: loss_of(model)) for _ in range(2)]
     assert runs == [1 + use_reentrant, 1]
+
+
+@pytest.mark.filterwarnings("ignore::recoup.RecoupWarning")
+def test_a_nest_that_was_one_block_gives_way_once_its_weights_are_streamed(on_gpu):
+    def body(block, x):
+        return x + unlisted_tanh(block.mlp(x))
+
+    def route(blocks, x):
+        return checkpoint(lambda x: functools.reduce(lambda x, b: checkpoint(b, x), blocks, x), x)
+
+    model = hazards.Net(body, route, dim=512).requires_grad_(False).cuda()
+    inputs = [torch.randn(8 + step, 512, device="cuda", requires_grad=True) for step in range(6)]
+    expected = [torch.autograd.grad(model(x).sum(), x)[0] for x in inputs]
+    handle = recoup.apply(model, offload=False)
+    for step, x in enumerate(inputs):
+        if step == 3:
+            handle.set_budget(device_for(x.device).room().held_bytes - 2**21)
+        assert torch.equal(torch.autograd.grad(model(x).sum(), x)[0], expected[step])
+    assert handle.stats().streamed_bytes > 0
+    assert all(block.kept_bytes for block in handle.stats().blocks[: len(model.blocks)])

@@ -227,7 +227,9 @@ class Functions:
     def _block_for(self, callee: Callee) -> Block:
         module = self._module_of(callee)
         blocks = self._blocks.setdefault(callee.key if module is None else module, {})
-        key = None if module is None else callee.key  # A value must not keep its weak key alive.
+        # A value must not keep its weak key alive. Only a new block is sure to give way to the
+        # blocks inside it, as it has to once their weights are streamed.
+        key = None if module is None else callee.key, self.managed.weights
         if key not in blocks:
             blocks[key] = self._new_block(callee, module)
         return blocks[key]

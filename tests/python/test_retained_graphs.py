@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import recoup
-from support import devices
+from support import devices, hazards
 from support.gpu import failed_allocations, leaving_free
 from support.hazards.opaque_kernels import unlisted_tanh
 from support.training import differences, train
@@ -114,3 +114,21 @@ def test_a_later_pass_sheds_when_it_runs_out_of_memory(offload, gpu):
     torch.manual_seed(0)
     reference.loss_after_probe(0).backward()
     assert differences(gradients(model), gradients(reference)) == []
+
+
+def test_saves_that_nothing_could_make_again_last_for_the_next_pass(device):
+    """The block gives up its tape for the cache, and its re-run for the checkpoint on trial."""
+
+    def body(block, x):
+        block.cache[: len(x)] = x.detach()
+        x = (x * block.cache[: len(x)]).sin()
+        return x + checkpoint(block.mlp, x, use_reentrant=True)
+
+    model = hazards.Net(body, cache=lambda: torch.zeros(64, 128, 64)).to(device)
+    recoup.apply(model)
+    x = torch.randn(2, 128, 64, device=device, requires_grad=True)
+    loss = model(x).sum()
+    loss.backward(retain_graph=True)
+    once = x.grad.clone()
+    loss.backward()
+    assert torch.equal(x.grad, 2 * once)

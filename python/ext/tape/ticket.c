@@ -332,7 +332,7 @@ static PyObject *serve_retained(Ticket *ticket) {
         later = later->previous;
     if (later && put_back_from(call, later->id) < 0) return NULL;
     PyObject *tensor = find_tensor(ticket);
-    Py_CLEAR(ticket->tensor); /* the next pass falls back again */
+    if (call->standby) Py_CLEAR(ticket->tensor); /* the next pass falls back again */
     if (tensor && is_last_to_serve(ticket) && put_back_from(call, 0) < 0) Py_CLEAR(tensor);
     return tensor;
 }

@@ -411,11 +411,16 @@ def set_children(module: nn.Module, table: dict[str, nn.Module | None]) -> None:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
+    return _as_dict(module._buffers)
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
-    return module._parameters
+    return _as_dict(module._parameters)
+
+
+def _as_dict(table: Any) -> dict[str, Any]:
+    """A TorchScript module's table has only a few of a dict's methods."""
+    return table if isinstance(table, dict) else dict(table.items())
 
 
 def has_gradient_hook(parameter: Tensor) -> bool:

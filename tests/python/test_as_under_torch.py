@@ -244,3 +244,31 @@ def test_what_the_checkpointed_function_prepares_for_its_block_is_prepared_again
         return x
 
     assert_exact(lambda: Net(body, route), device, settings)
+
+
+def through_sparse(x):
+    return torch.sparse.mm(x.to_sparse(), torch.eye(DIM))
+
+
+def through_nested(x):
+    return torch.cat(torch.nested.as_nested_tensor(list(x.chunk(2))).relu().unbind())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("convert", [through_sparse, through_nested])
+def test_sparse_and_nested_activations_are_made_again(convert):
+    def body(block, x):
+        return x + block.mlp(convert(block.statistics(x.flatten(0, 1))).view_as(x))
+
+    def build(call):
+        def route(blocks, x):
+            return functools.reduce(lambda x, block: call(block, x), blocks, x)
+
+        return Net(body, route, statistics=lambda: nn.BatchNorm1d(DIM))
+
+    plain, _ = record_of(lambda: build(lambda block, x: block(x)), "cpu")
+    own = functools.partial(checkpoint, use_reentrant=False)
+    with pytest.warns(recoup.RecoupWarning, match="sparse or nested"):
+        found, handle = record_of(lambda: build(own), "cpu", {"budget": "min"})
+    assert differences(found, plain) == []
+    assert handle.stats().rerun_calls == len(handle.stats().blocks)

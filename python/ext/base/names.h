@@ -20,7 +20,7 @@
     X(clone) X(data) X(__enter__) X(__exit__) X(unpack) X(examine_weight) X(find_weight) \
     X(pack_other) X(note_saved) X(checksum_on_device) X(compare) X(audit) X(runner_for) \
     X(source_line) X(replay_guards) X(rerun) X(agree) X(explain) X(begin_backward) X(before_write) \
-    X(copy_common) X(forget_saved) X(fall_back) X(note_written_weight) \
+    X(copy_common) X(forget_saved) X(fall_back) X(note_written_weight) X(alias_for_rerun) \
     X(compile_context) X(note_reusable) X(reuse) X(rewind) X(draw) X(is_at_risk) \
     X(convolutions_vary) X(numel)
 

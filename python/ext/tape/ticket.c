@@ -104,13 +104,28 @@ static int fill(Call *call, Ticket *ticket, operand *found) {
     return weight_note_saved(call, found->weight);
 }
 
+/* For a tensor that no tape can hold or make again, such as a sparse one. */
+static PyObject *pack_unreadable(Call *call, PyObject *tensor, int32_t leaf) {
+    bool may_fall_back = call->is_recording && call->standby;
+    PyObject *alias = may_fall_back ? METHOD(call, alias_for_rerun, tensor) : Py_NewRef(Py_None);
+    if (!alias) return NULL;
+    Ticket *ticket = alias == Py_None ? NULL : ticket_new(call, leaf);
+    if (!ticket) {
+        Py_DECREF(alias);
+        return PyErr_Occurred() ? NULL : METHOD(call, pack_other, tensor);
+    }
+    ticket->tensor = alias;
+    call_give_up_tape(call);
+    return (PyObject *)ticket;
+}
+
 static PyObject *pack(Call *call, PyObject *tensor) {
     int is_plain = tensor_is_plain(tensor);
     if (is_plain <= 0) return is_plain < 0 ? NULL : METHOD(call, pack_other, tensor);
     int32_t leaf = call->leaf_count++;
     operand found;
     int read = call->is_recording ? operand_read(call, tensor, &found) : 0;
-    if (read <= 0) return read < 0 ? NULL : METHOD(call, pack_other, tensor);
+    if (read <= 0) return read < 0 ? NULL : pack_unreadable(call, tensor, leaf);
     Ticket *ticket = ticket_new(call, leaf);
     if (ticket && fill(call, ticket, &found) < 0) Py_CLEAR(ticket);
     operand_clear(&found);

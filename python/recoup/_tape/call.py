@@ -106,6 +106,7 @@ class Call(_engine.Call):
         self._checks = Checks(owner.title, habits, audits, verifies=verifies)
         self._leaf_count = 0
         self._problem = ""
+        self._slower_cause = messages.FILLS_CACHE
 
     def prepare(self, inputs: list[Tensor], standby: Standby | None) -> None:
         self._inputs, self._standby = inputs, standby
@@ -128,7 +129,7 @@ class Call(_engine.Call):
                 self.stand_by(standby, falls_back := True)
         if fills_cache := falls_back and not self._habits.falls_back:
             self._habits.fills_cache = True
-            self.audits.warn_of_slower_way(self.owner.title, "cache", messages.FILLS_CACHE)
+            self.audits.warn_of_slower_way(self.owner.title, self._slower_cause, self._slower_cause)
         pytorch_would = self.is_checkpointed or self.holds_checkpoint
         if standby is not None and (
             falls_back or pytorch_would or (is_alone and not wrote_argument)
@@ -211,6 +212,14 @@ class Call(_engine.Call):
             self.skip_leaves(len(subclasses.plain_leaves(tensor)))
             return subclasses.Held(tensor, self.owner.title)
         return subclasses.Composite(tensor, *inner, self.pack)
+
+    @private.untraced
+    def alias_for_rerun(self, tensor: Tensor) -> Tensor | None:
+        """None if it is to be kept, as PyTorch would keep it too."""
+        if tensor.grad_fn is None or not self.is_checkpointed:
+            return None
+        self._slower_cause = messages.SAVES_UNSTRIDED
+        return tensor.detach()
 
     @private.untraced
     def note_saved(self, leaf: int, tensor: Tensor) -> None:

@@ -16,7 +16,7 @@ class Habits:
     falls_back: bool = False
     #: and only with as much around it as this one of `Standby.ways` has.
     way: int = 0
-    #: It has written to a part of a large tensor that outlives it.
+    #: A call has fallen back for what it did in forward, such as filling a large cache.
     fills_cache: bool = False
     #: The modules, such as `random`, whose global generator it draws from.
     draws_from: frozenset[str] = frozenset()

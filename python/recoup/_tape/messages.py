@@ -12,6 +12,7 @@ from ..errors import RecoupError
 View = tuple[torch.dtype, torch.Size, tuple[int, ...]]
 
 FILLS_CACHE = "it writes to a part of a large tensor that outlives it, which a replay would copy."
+SAVES_UNSTRIDED = "it saves a sparse or nested activation, which a replay cannot make."
 NO_KEYS = (
     "another library has taken the dispatch keys on which recoup records, or PyTorch has none."
 )

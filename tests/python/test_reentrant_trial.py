@@ -239,10 +239,10 @@ def test_a_graph_that_holds_what_it_has_not_saved_stays_with_torch(keep, device)
         assert_exact(build, device, {})
 
 
-def test_cached_casts_and_detached_statistics_do_not_keep_it_with_torch(device):
+def test_casts_inputs_and_detached_statistics_that_live_on_are_no_objection(device):
     def body(block, x):
         runs.append(1)
-        hidden = block.up(x)
+        hidden = block.up(x) + block.up(KeptSine.apply(x))
         block.largest = hidden.max().detach()
         return x + block.down(hidden.sin())
 
@@ -328,3 +328,17 @@ def test_all_of_a_models_buffers_follow_one_reference(first_step, device):
     expected, _ = record_of(lambda: two_kinds(reference, first_step), device)
     found, _ = record_of(lambda: two_kinds(reentrant, first_step), device, {})
     assert differences(found, expected) == []
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_one_that_begins_to_keep_tensors_on_ctx_later_goes_back_to_torch(place, device):
+    def body(block, x):
+        hidden = block.up(block.statistics(x.flatten(0, 1)).view_as(x))
+        is_late = block.statistics.num_batches_tracked > 2
+        return x + block.down(KeptSine.apply(hidden) if is_late else hidden.sin())
+
+    extras = {"statistics": lambda: nn.BatchNorm1d(DIM)}
+    plain, _ = record_of(lambda: Net(body, **extras), device)
+    with stays_with_torch("attributes of `ctx`"):
+        found, _ = record_of(checkpointed(place, body, **extras), device, {"budget": "min"})
+    assert differences(found, plain) == []

@@ -30,7 +30,6 @@ _HARMLESS_READERS = frozenset(
 #: Each block would hold what its graph hides. This share of its inputs is no matter.
 _HIDDEN_SHARE = 1 / 64
 _GETS_GRADIENTS = "it stores a tensor, such as an auxiliary loss, that would begin to get gradients"
-_HIDES_TENSORS = "it keeps tensors that autograd has not saved, such as attributes of `ctx`"
 
 Storage = torch.UntypedStorage
 
@@ -145,8 +144,13 @@ class Pass:
         if derived.intersection(_storages([t for t in attributes if t.requires_grad])):
             return _GETS_GRADIENTS
         hidden = kept - set(_storages(list(filter(_is_state, attributes))))
-        most_bytes = _HIDDEN_SHARE * sum(tensor.nbytes for tensor in _strided(inputs))
-        return _HIDES_TENSORS if sum(storage.nbytes() for storage in hidden) > most_bytes else ""
+        return objection_to_hiding(sum(storage.nbytes() for storage in hidden), inputs)
+
+
+def objection_to_hiding(hidden_bytes: int, inputs: list[Tensor]) -> str:
+    if hidden_bytes <= _HIDDEN_SHARE * sum(tensor.nbytes for tensor in _strided(inputs)):
+        return ""
+    return "it keeps tensors that autograd has not saved, such as attributes of `ctx`"
 
 
 def _is_state(attribute: Tensor) -> bool:

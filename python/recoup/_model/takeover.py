@@ -14,7 +14,6 @@ from typing import Any
 from torch import nn
 
 from .._pytorch import checkpointing, private
-from .._pytorch.trees import Arguments
 from .._tape.call import current
 from . import reentrant
 from .block import (
@@ -100,14 +99,13 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
         return _leave(request, function, compiler)
     if _joins_block():
         owner = None if current.call is None or current.rerunning else current.call.owner
-        if (
-            request.is_reentrant
-            and isinstance(owner, Block)
-            and (managed := owner.managed()) is not None
-            and (trial := managed.trials.of(Callee(function, arguments[0])))
-        ):
-            return _run_on_trial(trial, request, compiler, owner.module())
-        return _join_block(request, compiler)
+        join = functools.partial(_join_block, request, compiler)
+        if not (request.is_reentrant and isinstance(owner, Block) and (managed := owner.managed())):
+            return join()
+        trial = managed.trials.of(Callee(function, arguments[0]))
+        if trial.is_passed:
+            return trial.take_over(join, arguments)
+        return _run_on_trial(trial, request, compiler, owner.module())
     callee = Callee(function, arguments[0])
     functions = choose_plan(callee)
     if functions is None:
@@ -120,14 +118,16 @@ def _take(request: Request, choose_plan: Adopt, compiler: object) -> Any:
         with keeping_saves(callee.name):
             return _leave(request, unrecorded(function), compiler)
     compiler = compiler or current.block_compiler
-    if request.is_reentrant and (trial := functions.managed.trials.of(callee)):
-        block = functions.whole_block_for(callee)
-        run = functools.partial(_run_on_trial, trial, request, compiler, block.module())
-        return block.call(lambda *args, **kwargs: run(), arguments, compiled=False)
     body = compiling(function, compiler)
-    return _call(
-        request, functools.partial(functions.run, request, callee, body, compiled=bool(compiler))
-    )
+    run = functools.partial(functions.run, request, callee, body, compiled=bool(compiler))
+    if not request.is_reentrant:
+        return run(arguments)
+    trial = functions.managed.trials.of(callee)
+    if trial.is_passed:
+        return trial.take_over(functools.partial(reentrant.call, run, arguments), arguments)
+    block = functions.whole_block_for(callee)
+    run = functools.partial(_run_on_trial, trial, request, compiler, block.module())
+    return block.call(lambda *args, **kwargs: run(), arguments, compiled=False)
 
 
 def _run_on_trial(
@@ -156,14 +156,11 @@ def _join_block(request: Request, compiler: object) -> Any:
             scope.region.checkpoint_count += 1
     body = Contexts(request.context_fn).in_forward(compiling(request.function, compiler))
     with checkpointing.without_hooks(checkpointing.is_save_on_cpu):
-        result = _call(request, lambda arguments: body(*arguments[0], **arguments[1]))
+        if request.is_reentrant:
+            result = reentrant.call(lambda given: body(*given[0], **given[1]), request.arguments)
+        else:
+            result = body(*request.arguments[0], **request.arguments[1])
     return checkpointing.writable(result) if request.reruns else result
-
-
-def _call(request: Request, run: Callable[[Arguments], Any]) -> Any:
-    if request.is_reentrant:
-        return reentrant.call(run, request.arguments)
-    return run(request.arguments)
 
 
 def _leave(request: Request, function: Function, compiler: object) -> Any:

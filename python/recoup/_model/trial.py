@@ -19,13 +19,13 @@ import torch
 from torch import nn
 
 from .. import _engine
-from .._pytorch import checkpointing, private
+from .._pytorch import checkpointing, private, trees
 from .._pytorch.trees import Arguments
 from .._tape.audits import Audits
 from .._tape.call import current
 from .._tape.module_state import OwnState, TensorState, small_buffers
 from .callee import Callee
-from .passes import Pass, Seen
+from .passes import Pass, Seen, objection_to_hiding
 from .request import Function, Request
 
 _Wrap = Callable[[Request], Function]
@@ -80,12 +80,11 @@ class Trials:
         #: What the second passes of this backward have changed, as it was before each.
         self._effects: list[tuple[Trial, OwnState]] = []
 
-    def of(self, callee: Callee) -> Trial | None:
-        """None if the call can be taken over."""
+    def of(self, callee: Callee) -> Trial:
         kind = callee.key, *map(type, callee.modules)
         trial = self._trials.get(kind) or self._trials.setdefault(kind, Trial(callee.name, self))
         self._was_open |= not (trial.is_passed or trial.has_failed)
-        return None if trial.is_passed else trial
+        return trial
 
     def begin_step(self) -> bool:
         """Returns whether the last step left a checkpoint to its library that may be taken over."""
@@ -145,6 +144,14 @@ class Trial:
         call = current.call
         return run() if call is None or call.is_over else call.leave_to_library(run)
 
+    @private.eager
+    def take_over(self, run: Callable[[], Any], arguments: Arguments) -> Any:
+        """A Function that the trial did not see may still send later calls back to the library."""
+        before_bytes, result = current.ctx_bytes, run()
+        if hidden_bytes := current.ctx_bytes - before_bytes:
+            self.fail(objection_to_hiding(hidden_bytes, trees.tensors_in(arguments, [])))
+        return result
+
     def _watched(self, function: Function, module: nn.Module | None) -> Function:
         passes: list[Seen] = []
 
@@ -202,12 +209,12 @@ class Trial:
         if self.has_failed:
             return function(*arguments[0], **arguments[1]), None
         result, seen = watcher.run(function, arguments)
-        if seen.objection:
-            self.fail(seen.objection)
+        self.fail(seen.objection)
         return result, seen
 
     def fail(self, objection: str) -> None:
-        if not self.has_failed:
+        """Does nothing if there is no objection."""
+        if objection and not self.has_failed:
             self.has_failed = True
             cause = f"its checkpoint is reentrant, and {objection}."
             self._trials.audits.warn_of_slower_way(self._name, f"reentrant/{objection}", cause)

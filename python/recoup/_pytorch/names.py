@@ -68,7 +68,7 @@ REQUIRED = {
     "torch.utils._python_dispatch": """TorchDispatchMode _get_current_dispatch_mode_stack
         is_traceable_wrapper_subclass""",
     "torch.ops.aten": """_scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
-        _scaled_dot_product_flash_attention_for_cpu""",
+        _scaled_dot_product_flash_attention_for_cpu _to_copy""",
     "torch.Tensor": """_base _cdata _is_zerotensor _make_subclass _post_accumulate_grad_hooks
         _version""",
     "torch.UntypedStorage": "_cdata",

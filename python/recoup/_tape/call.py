@@ -61,6 +61,7 @@ class _Current(threading.local):
     call: Call | None = None  # that this thread is recording
     watcher: Listener | None = None  # of an autograd.Function in that call
     rerunning = False
+    ctx_bytes = 0  # of all the activations that recorded Functions have kept on `ctx`
     block_compiler: object = None  # for the blocks of a model that is not compiled itself
 
 
@@ -102,14 +103,14 @@ class Call(_engine.Call):
         self._habits = habits
         self._vote = vote
         self._standby: Standby | None = None
-        self._inputs: list[Tensor] = []
+        self.inputs: list[Tensor] = []
         self._checks = Checks(owner.title, habits, audits, verifies=verifies)
         self._leaf_count = 0
         self._problem = ""
         self._slower_cause = messages.FILLS_CACHE
 
     def prepare(self, inputs: list[Tensor], standby: Standby | None) -> None:
-        self._inputs, self._standby = inputs, standby
+        self.inputs, self._standby = inputs, standby
         self.stand_by(standby, self._habits.falls_back)
 
     def finish(self, results: list[Tensor]) -> None:
@@ -147,8 +148,8 @@ class Call(_engine.Call):
         rerunnable = not (may_skip or falls_back) and self.again is not None
         if standby is not None or rerunnable:
             roughly = self.verifies or rerunnable or falls_back or self._habits.is_unrepeatable
-            self._checks.results = Results(self, results, self._inputs, roughly=roughly)
-        self._inputs = []
+            self._checks.results = Results(self, results, self.inputs, roughly=roughly)
+        self.inputs = []
         structure, reruns, may_rerun, self._leaf_count = self.end(
             results, rerunnable, self.may_communicate
         )
@@ -179,7 +180,7 @@ class Call(_engine.Call):
             current.call = self
 
     def forget_inputs(self) -> None:
-        self._inputs, self._standby = [], None
+        self.inputs, self._standby = [], None
 
     # --- Asked in forward ---
 

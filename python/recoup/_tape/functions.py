@@ -37,9 +37,21 @@ _Outputs = tuple[list[Tensor], list[Tensor]]
 def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `apply` in the base class of all Functions."""
     call = current.call
-    if call is not None and (recording := _prepare(call, cls, (args, kwargs))) is not None:
-        return recording()
-    return private.apply_function(cls, *args, **kwargs)
+    if call is None:
+        return private.apply_function(cls, *args, **kwargs)
+    recording = _prepare(call, cls, (args, kwargs))
+    result = recording() if recording else private.apply_function(cls, *args, **kwargs)
+    _count_ctx_bytes(call, result)
+    return result
+
+
+@private.untraced
+def _count_ctx_bytes(call: Call, result: Any) -> None:
+    node = next((t.grad_fn for t in trees.tensors_in(result, []) if t.grad_fn is not None), None)
+    if (attributes := getattr(node, "__dict__", None)) and call.takes_operations():
+        kept = {tensor.untyped_storage() for tensor in _strided_tensors_in(attributes)}
+        kept -= {tensor.untyped_storage() for tensor in filter(is_strided, call.inputs)}
+        current.ctx_bytes += sum(storage.nbytes() for storage in kept if call.owns(storage))
 
 
 class _Verdict(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -26,7 +27,9 @@ class Node:
 
     @property
     def has_forward(self) -> bool:
-        return type(self.module).forward is not nn.Module.forward or "forward" in vars(self.module)
+        # A scripted module's class has a descriptor there, which raises without an instance.
+        forward = inspect.getattr_static(type(self.module), "forward")
+        return forward is not nn.Module.forward or "forward" in vars(self.module)
 
     @property
     def is_layer(self) -> bool:

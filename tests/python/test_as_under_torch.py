@@ -272,3 +272,17 @@ def test_sparse_and_nested_activations_are_made_again(convert):
         found, handle = record_of(lambda: build(own), "cpu", {"budget": "min"})
     assert differences(found, plain) == []
     assert handle.stats().rerun_calls == len(handle.stats().blocks)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_block_with_a_scripted_layer_trains_exactly():
+    model = Net(chain)
+    for block in model.blocks:
+        block.up = torch.jit.script(block.up)
+    loss_of(model(x := sample())).backward()
+    expected = [p.grad for p in model.parameters()]
+    recoup.apply(model, budget="min")
+    for _ in range(3):
+        model.zero_grad()
+        loss_of(model(x)).backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], expected, rtol=0, atol=0)

@@ -276,7 +276,7 @@ def test_sparse_and_nested_activations_are_made_again(convert):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_block_with_a_scripted_layer_trains_exactly():
-    model = Net(chain)
+    model = Net()
     for block in model.blocks:
         block.up = torch.jit.script(block.up)
     loss_of(model(x := sample())).backward()

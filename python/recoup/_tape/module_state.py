@@ -6,6 +6,7 @@ import collections
 import contextlib
 import types
 from collections.abc import Iterable, Iterator
+from operator import is_
 from typing import Any
 
 import torch
@@ -39,13 +40,13 @@ class ModuleState:
         self._values = [
             (table, name, value)
             for table in self._tables
-            for name, value in _own(table)
-            if _is_light(value)
+            for name in table.keys() - _MODULE_INTERNALS
+            if type(value := table[name]) in _SCALARS or _is_light(value)
         ]
         self._contents = [
             (container, container.copy())
             for container in self._containers()
-            if all(map(_is_light, _members(container)))
+            if not container or all(map(_is_light, _members(container)))
         ]
         self._contents += [(c, c.copy()) for c in _containers_within(arguments)]
         self._flags = [
@@ -56,7 +57,12 @@ class ModuleState:
         ]
 
     def _containers(self) -> list[Any]:
-        return [v for table in self._tables for _, v in _own(table) if type(v) in _CONTAINERS]
+        return [
+            table[name]
+            for table in self._tables
+            for name in table.keys() - _MODULE_INTERNALS
+            if type(table[name]) in _CONTAINERS
+        ]
 
     def forget_unchanged(self) -> bool:
         """Returns whether anything has changed."""
@@ -73,7 +79,7 @@ class ModuleState:
     @contextlib.contextmanager
     def imposed(self) -> Iterator[None]:
         containers = [*self._tables, *self._containers(), *(c for c, _ in self._contents)]
-        present = [(container, container.copy()) for container in containers]
+        present = [(c, c.copy()) for c in {id(c): c for c in containers}.values()]
         toggled = [(p, flag) for p, flag in self._flags if p.requires_grad != flag]
         try:
             self.put_back()
@@ -191,10 +197,6 @@ def _nbytes(storage: Any) -> int:
     return int(storage.nbytes())
 
 
-def _own(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    return (item for item in table.items() if item[0] not in _MODULE_INTERNALS)
-
-
 def _members(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
@@ -214,8 +216,9 @@ def _is_light(value: Any) -> bool:
 
 
 def _have_same_members(container: Any, contents: Any) -> bool:
-    now, wanted = _members(container), _members(contents)
-    return len(now) == len(wanted) and all(a is b for a, b in zip(now, wanted, strict=True))
+    if len(container) != len(contents) or not all(map(is_, container, contents)):
+        return False
+    return not isinstance(container, dict) or all(map(is_, container.values(), contents.values()))
 
 
 def _refill(container: Any, contents: Any) -> None:

@@ -11,7 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import recoup
+from recoup._tape import verdicts
 from support import devices
+from support.gpu import standin
 from support.training import differences, train
 
 pytestmark = [
@@ -154,6 +156,48 @@ def test_a_slot_that_is_first_used_in_a_later_step_is_noticed(weights):
         return train(model, model.loss, 2)
 
     assert differences(record_of({"weights": weights}), record_of(None)) == []
+
+
+@pytest.mark.parametrize("name", SWAPPERS)
+def test_a_swapper_may_begin_once_weights_are_no_longer_checksummed(name):
+    def record_of(is_managed):
+        model = Model()
+        if is_managed:
+            recoup.apply(model)
+        train(model, model.loss, 8)
+        SWAPPERS[name](model)
+        return train(model, model.loss, 4)
+
+    assert differences(record_of(True), record_of(False)) == []
+
+
+def launches_in_a_settled_step(model):
+    train(model, model.loss, 8)
+    model.zero_grad()
+    with standin.counting() as counted:
+        model.loss().backward()
+    return counted["launches"]
+
+
+@pytest.mark.standin
+def test_a_block_that_keeps_everything_takes_no_checksum_but_its_results():
+    recoup.apply(model := Model())
+    plain = launches_in_a_settled_step(Model(checkpoints=False))
+    assert launches_in_a_settled_step(model) == plain + DEPTH
+
+
+@pytest.mark.standin
+def test_comparisons_that_are_put_off_share_their_kernels(gpu):
+    checksums, mismatches = [torch.full((31,), n, device=gpu) for n in range(40)], []
+    handlers = [functools.partial(mismatches.append, name) for name in ("same", "changed")]
+    with standin.counting() as counted:
+        for number, expected in enumerate(checksums):
+            found = checksums[0] if number == 21 else expected
+            comparison = verdicts.Comparison(expected, found, handlers[number % 2])
+            verdicts.compare_before_backward(comparison)
+        verdicts.read_before_backward()
+    assert mismatches == ["changed"]
+    assert counted["launches"] <= 10
 
 
 CHUNK, CACHE_TOKENS = 256, 8192

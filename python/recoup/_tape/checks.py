@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -20,6 +21,21 @@ _MOST_REPETITIONS = 3
 
 class Repeater(Checker, Protocol):
     def run_again(self, function: Run, /) -> tuple[Repetition, Exception | None]: ...
+
+
+@dataclass(frozen=True)
+class _LateMismatch:
+    """Comparisons that have equal ones share a batch."""
+
+    title: str
+    what: str
+    is_excused: Callable[[], bool]
+    habits: Habits
+
+    def __call__(self) -> None:
+        self.habits.is_suspect = True
+        if not self.is_excused():
+            raise messages.late_error(self.title, self.what)
 
 
 class Checks:
@@ -50,13 +66,7 @@ class Checks:
         if what == "written argument":
             verdicts.compare_before_backward(verdicts.Comparison(expected, found, self._miss_write))
             return True
-        habits, title = self._habits, self._title
-
-        def on_mismatch() -> None:
-            habits.is_suspect = True
-            if not is_excused():
-                raise messages.late_error(title, what)
-
+        on_mismatch = _LateMismatch(self._title, what, is_excused, self._habits)
         self._comparisons.append(verdicts.Comparison(expected, found, on_mismatch))
         self.hand_in()
         return True

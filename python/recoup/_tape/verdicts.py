@@ -18,6 +18,8 @@ _MOST_PASSES = 8
 _MOST_UNREAD = 1 << 14
 #: As many as fit a GPU's least allocation.
 _FLAGS_AT_ONCE = 512
+#: Comparisons that hold their checksums until they are made together.
+_MOST_WAITING = 48
 
 
 class Comparison(NamedTuple):
@@ -36,29 +38,62 @@ def are_equal(expected: object, found: object) -> bool:
 
 
 class _Verdicts:
-    """A flag on the device for each comparison, so that the checksums need not wait for the end."""
+    """Flags on the device, so that the checksums need not wait for the end.
+
+    Comparisons that have one handler share a flag, and the few kernels that set it.
+    """
 
     def __init__(self) -> None:
         self._flags: list[Tensor] = []
         self._handlers: list[Callable[[], None]] = []
+        self._batches: dict[object, list[Comparison]] = collections.defaultdict(list)
+        self._waiting = 0
+        #: That the batches' checksums were taken on.
+        self._stream: torch.cuda.Stream | None = None
 
     def add(self, comparison: Comparison) -> None:
-        expected, place = comparison.expected, len(self._handlers) % _FLAGS_AT_ONCE
-        with private.no_dispatch():
-            differences = expected != comparison.found.to(expected.device)
-            if len(self._handlers) == _FLAGS_AT_ONCE * len(self._flags):
-                self._flags.append(differences.new_zeros(_FLAGS_AT_ONCE))
-            torch.any(differences, out=self._flags[-1][place])
-        self._handlers.append(comparison.on_mismatch)
+        expected, found, on_mismatch = comparison
+        if expected.is_cuda and (
+            self._stream is None
+            or self._stream.cuda_stream != private.cuda_stream()(expected.get_device())
+        ):
+            self._compare_batches()
+            self._stream = torch.cuda.current_stream(expected.device)
+        self._batches[on_mismatch, expected.dtype, found.device].append(comparison)
+        self._waiting += 1
+        if self._waiting >= _MOST_WAITING:
+            self._compare_batches()
+
+    def _compare_batches(self) -> None:
+        with private.no_dispatch(), torch.cuda.stream(self._stream):
+            for key in list(self._batches):
+                self._compare(self._batches[key])
+                del self._batches[key]
+        self._waiting = 0
+
+    def _compare(self, batch: list[Comparison]) -> None:
+        expected, found, handlers = zip(*batch, strict=True)
+        differences = _joined(expected) != _joined(found).to(expected[0].device)
+        if len(self._handlers) == _FLAGS_AT_ONCE * len(self._flags):
+            self._flags.append(differences.new_zeros(_FLAGS_AT_ONCE))
+        torch.any(differences, out=self._flags[-1][len(self._handlers) % _FLAGS_AT_ONCE])
+        self._handlers.append(handlers[0])
 
     def __len__(self) -> int:
         return len(self._handlers)
 
     def read(self) -> None:
+        self._compare_batches()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
         with private.no_dispatch():
             flags = torch.cat(self._flags).tolist() if self._flags else []
         for on_mismatch in itertools.compress(self._handlers, flags):
             on_mismatch()
+
+
+def _joined(checksums: tuple[Tensor, ...]) -> Tensor:
+    return checksums[0] if len(checksums) == 1 else torch.hstack(checksums)
 
 
 class _Passes:

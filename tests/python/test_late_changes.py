@@ -100,13 +100,13 @@ def loaded_by_forward_hooks(modules, absent):
         evict()
 
 
-def one_slot_filled_through_data(model):
+def one_slot_filled_through_data(model, slot=None):
     def fill(master, layer, _):
         layer.weight.data.copy_(master)
 
-    slot = torch.empty(WIDTH, WIDTH, device=devices.current())
+    slot = torch.empty(WIDTH, WIDTH, device=devices.current()) if slot is None else slot
     for block in model.blocks:
-        master, block.base.weight.data = block.base.weight.data, slot
+        master, block.base.weight.data = block.base.weight.data.clone(), slot
         block.base.register_forward_pre_hook(functools.partial(fill, master))
 
 
@@ -118,6 +118,7 @@ SWAPPERS = {
     ),
     "per_block_to_disk": lambda m: loaded_by_forward_hooks(m.blocks, torch.zeros_like),
     "one_slot": one_slot_filled_through_data,
+    "first_blocks_slot": lambda m: one_slot_filled_through_data(m, m.blocks[0].base.weight.data),
 }
 
 

@@ -100,12 +100,15 @@ def loaded_by_forward_hooks(modules, absent):
         evict()
 
 
-def one_slot_filled_through_data(model, slot=None):
+def one_slot_filled_through_data(model, owner=None):
+    """With an `owner`, that block's own memory is the slot, for it and all after it."""
+
     def fill(master, layer, _):
         layer.weight.data.copy_(master)
 
-    slot = torch.empty(WIDTH, WIDTH, device=devices.current()) if slot is None else slot
-    for block in model.blocks:
+    slot = torch.empty(WIDTH, WIDTH, device=devices.current())
+    slot = slot if owner is None else model.blocks[owner].base.weight.data
+    for block in model.blocks[owner:]:
         master, block.base.weight.data = block.base.weight.data.clone(), slot
         block.base.register_forward_pre_hook(functools.partial(fill, master))
 
@@ -118,7 +121,7 @@ SWAPPERS = {
     ),
     "per_block_to_disk": lambda m: loaded_by_forward_hooks(m.blocks, torch.zeros_like),
     "one_slot": one_slot_filled_through_data,
-    "first_blocks_slot": lambda m: one_slot_filled_through_data(m, m.blocks[0].base.weight.data),
+    "a_blocks_own_slot": lambda m: one_slot_filled_through_data(m, owner=1),
 }
 
 

@@ -60,8 +60,9 @@ class Home:
         #: Of the weight's copies on the device: in a slot, and for a use outside its block.
         self.slot_address = self.copy_address = 0
         self.copy: Callable[[], object] = lambda: None
-        #: Writes that have come through such a copy, and whom to tell of them.
-        self.writes = 0
+        #: Its version counts the writes through such a copy, and through any view's `.data`.
+        self.counter = torch.empty(0, device="cpu")
+        #: Whom to tell of a write between the passes.
         self.on_write: Callable[[], Callable[[], None] | None] = lambda: None
         self.maker: Callable[[], Homes | None] = lambda: None
         _living.add(self)

@@ -133,7 +133,7 @@ class _Copy:
             with moving.unseen():
                 if not torch.equal(before, self._memory):
                     home.on_host().copy_(self._memory)
-                    home.writes += 1
+                    torch.autograd.graph.increment_version(home.counter)
                     if (listener := home.on_write()) is not None:
                         listener()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._pytorch import moving, patches, private, storages
 from . import touch
 from .homes import Home, Homes, home_of
-from .survey import span_bytes
+from .survey import span_bytes, storages_of
 
 
 class Weight:
@@ -23,8 +23,6 @@ class Weight:
         self.storage = tensor.untyped_storage()
         self._layout = _layout(tensor)
         self._family = list({id(t): t for t in (tensor, *relatives)}.values())
-        #: Shares its version with all that the parameter's `.data` has returned.
-        self.data_version = torch.empty(0, device="cpu")
         self._versions = self._count_writes()
         self._guarded_viewers = sum(
             not moving.is_wrapper(t) and t.untyped_storage() is self.storage for t in self._family
@@ -34,7 +32,7 @@ class Weight:
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
         touch.guard(self._family)
-        self._patches = _wrap_parameters()
+        self._patches = _wrap_tensors()
         _by_tensor[id(tensor)] = self
 
     @staticmethod
@@ -86,7 +84,7 @@ class Weight:
     def end_turn(self) -> torch.UntypedStorage | None:
         """Returns the storage whose checksum tells if the weight has changed, unless that is known.
 
-        A write through a pointer, or through the `.data` of a view, shows only in the bytes.
+        A write through a pointer shows only in the bytes.
         """
         if not self.home.slot_address or home_of(self.storage) is not self.home:
             return None
@@ -138,7 +136,7 @@ class Weight:
         return tensor.untyped_storage() is self.storage and _layout(tensor) == self._layout
 
     def _count_writes(self) -> int:
-        return self.home.writes + sum(map(private.version, (self.data_version, *self._family)))
+        return sum(map(private.version, (self.home.counter, *self._family)))
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -153,35 +151,42 @@ def _laid_out(storage: torch.UntypedStorage, layout: tuple[Any, ...], offset: in
 _by_tensor: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
 
 
-@patches.shared
-def _wrap_parameters(changes: patches.Patches) -> None:
-    """The results of `.data` have versions of their own, and so hide their writes. And the deep
-    copy of a model that is too large for the GPU needs homes too."""
-    plain: Any = vars(torch._C.TensorBase)["data"]
-    plain_copy: Any = nn.Parameter.__deepcopy__
+class _Data:
+    """In place of `Tensor.data`, whose results have versions of their own and so hide writes."""
+
+    def __init__(self, plain: Any) -> None:
+        self._plain = plain
 
     @private.untraced
-    def get_data(parameter: Tensor) -> Tensor:
-        data: Tensor = plain.__get__(parameter)
-        weight = _by_tensor.get(id(parameter))
-        if weight is None:
+    def __get__(self, tensor: Tensor | None, _: type | None = None) -> Any:
+        if tensor is None:  # A subclass's `__torch_function__` may know PyTorch's own by identity.
+            return self._plain
+        data: Any = self._plain.__get__(tensor)
+        viewed = storages_of([data]) if isinstance(data, Tensor) else []
+        if not viewed or (home := home_of(viewed[0])) is None:
             return data
         with moving.unseen():
-            alias = weight.data_version.detach()
-            alias.data, alias.__class__ = data, type(data)
+            alias = home.counter.detach()
+            self._plain.__set__(alias, data)
+        alias.__class__ = type(data)
         vars(alias).update(vars(data))
         return alias
 
     @private.untraced
-    def set_data(parameter: Tensor, data: Tensor) -> None:
-        plain.__set__(parameter, data)
+    def __set__(self, tensor: Tensor, data: Tensor) -> None:
+        self._plain.__set__(tensor, data)
         if touch.is_guarded(data):
-            touch.guard([parameter])
-        weight = _by_tensor.get(id(parameter))
+            touch.guard([tensor])
+        weight = _by_tensor.get(id(tensor))
         if weight is not None and (listener := weight.home.on_write()) is not None:
             listener()
 
-    changes.wrap("torch.nn.Parameter.data", lambda _: property(get_data, set_data))
+
+@patches.shared
+def _wrap_tensors(changes: patches.Patches) -> None:
+    """The deep copy of a model that is too large for the GPU needs homes too."""
+    plain_copy: Any = nn.Parameter.__deepcopy__
+    changes.wrap("torch.nn.Parameter.data", _Data, owner=Tensor)
 
     def deep_copy(parameter: Tensor, memo: dict[int, object]) -> Tensor:
         copy: Tensor = plain_copy(parameter, memo)

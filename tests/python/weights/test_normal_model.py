@@ -90,6 +90,30 @@ def test_state_dict_that_was_taken_earlier_stays_the_models(place, taken):
     assert len(homes_of(model)) == 2 * DEPTH
 
 
+def test_plain_tensor_may_trade_its_data_with_a_weight(pair):
+    def run(model):
+        weights = [block.up.weight for block in model.blocks]
+        averages, record = [weight * 0.5 for weight in weights], {}
+        for turn in range(3):
+            for weight, average in zip(weights, averages, strict=True):
+                weight.data, average.data = average.data, weight.data
+                average.lerp_(weight, 0.25)
+            record[turn] = record_of(model, 1)["step 0: loss"]
+        return record | {f"average {n}": average for n, average in enumerate(averages)}
+
+    assert differences(*map(run, pair)) == []
+    assert len(homes_of(pair[0])) == 2 * DEPTH
+
+
+def test_subclass_is_handed_pytorchs_own_data(pair):
+    class Handled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return function
+
+    assert torch.ones(1).as_subclass(Handled).data == torch._C.TensorBase.data.__get__
+
+
 def test_weight_in_shared_memory_stays_there(pair):
     for model in pair:
         weight = model.blocks[2].up.weight.share_memory_()
@@ -148,12 +172,16 @@ def test_triton_kernel_may_be_given_a_weight_at_home(gpu_place):
     assert not is_resident(model.blocks[2].up.weight)
 
 
-@pytest.mark.parametrize("counted", [True, False])
-def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(place, counted):
+@pytest.mark.parametrize("through", ["itself", "data", "data of the state"])
+def test_hook_may_write_to_a_block_that_has_been_fetched_ahead(place, through):
     def run(model):
-        def halve(block, _):
+        weight, held = model.blocks[3].up.weight, model.state_dict()["blocks.3.up.weight"]
+
+        def halve(*_):
+            if weight.is_cuda:
+                torch.cuda.synchronize()  # The early copy has then been made.
             with torch.no_grad():
-                (block.up.weight if counted else block.up.weight.data).mul_(0.5)
+                {"itself": weight, "data": weight.data}.get(through, held.data).mul_(0.5)
 
         model.blocks[3].register_forward_pre_hook(halve)
         return record_of(model)

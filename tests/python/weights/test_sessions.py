@@ -90,7 +90,7 @@ class Session:
 
     def step_with_a_write_in_backward(self):
         def reset(layer, *_):
-            layer.weight[0].data.fill_(0.01)
+            torch.empty(0, device="cuda").set_(layer.weight.untyped_storage())[:9].fill_(0)
 
         with self._block().up.register_full_backward_hook(reset):
             return self.step()
@@ -172,7 +172,10 @@ class Session:
         weights = self._matrices()
         self._averages = self._averages or [weight.detach() * 0.5 for weight in weights]
         for number, weight in enumerate(weights):
-            self._averages[number], weight.data = weight.data, self._averages[number]
+            if number % 2:
+                self._averages[number], weight.data = weight.data, self._averages[number]
+            else:
+                self._averages[number].data, weight.data = weight.data, self._averages[number].data
         return []
 
     def update_average(self):

@@ -249,7 +249,8 @@ def test_write_that_no_version_counts_is_kept(place, block, when, slots):
 def test_write_to_a_home_that_no_version_counts_does_not_stop_streaming(pinned):
     def run(model):
         record_of(model, 2)
-        model.blocks[2].up.weight.detach().data.mul_(0.5)
+        storage = model.blocks[2].up.weight.untyped_storage()
+        torch.empty(0, device=pinned.device).set_(storage).mul_(0.5)
         return record_of(model)
 
     model = Net()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from ..errors import RecoupError
 from . import private
@@ -90,6 +91,18 @@ def point(storage: torch.UntypedStorage, address: int) -> None:
 def has_storage(tensor: Tensor) -> bool:
     """The tensors of a transform such as `vmap` have none."""
     return bool(_C._has_storage(tensor)) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def with_inner_tensors(tensors: list[Tensor]) -> list[Tensor]:
+    """Under `jvp` or `vmap`, backward's nodes are those of the tangents and of what is wrapped."""
+    found = list(tensors)
+    for tensor in found:
+        if _C._functorch.is_functorch_wrapped_tensor(tensor):
+            found.append(_C._functorch.get_unwrapped(tensor))
+        is_batched = _C._functorch.is_batchedtensor(tensor)
+        if not is_batched and (tangent := forward_ad.unpack_dual(tensor).tangent) is not None:
+            found.append(tangent)
+    return found
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

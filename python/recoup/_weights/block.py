@@ -19,7 +19,7 @@ from ..errors import RecoupError
 from . import touch
 from .fingerprints import Fingerprints
 from .homes import Home, Homes, Kind, has_spare_ram, home_of, is_exported
-from .survey import Frozen, all_parts, storages_of
+from .survey import Frozen, all_parts, storages_of, survey
 from .weight import Weight
 from .window import Taken, Window
 
@@ -39,6 +39,8 @@ class BlockWeights:
         self._offsets: Sequence[int] = ()
         self._taken: Taken | None = None
         self._is_in_backward = False
+        #: The latest pass in which it has made nodes for a backward.
+        self._graph_pass = 0
         #: Whether some of its weights are in their first turn, which shows if its kernels write.
         self._is_first_turn = False
         self._forward_lock = threading.RLock()
@@ -88,7 +90,7 @@ class BlockWeights:
             weight.is_written |= weight.tensor is tensor and bool(weight.home.slot_address)
 
     @private.untraced
-    def bring(self, forward_pass: int | None = None) -> None:
+    def bring(self, forward_pass: int = 0) -> None:
         """Its backward begins, and so that of the block before it is over."""
         window = self.window
         if window is None or self.gatherers or self._is_in_backward:
@@ -98,7 +100,7 @@ class BlockWeights:
         with window.lock:
             window.settle()
             window.turn_backward_to(None)
-            if forward_pass not in (None, window.passes):
+            if (forward_pass or self._graph_pass) != window.passes:
                 window.native.forget_earlier()
                 self.follow_data(None)  # A pass with an EMA swapped in may have come between.
             if self.group is not None:
@@ -234,7 +236,7 @@ class BlockWeights:
     def _prepare_backward(self, window: Window, result: Any, first_number: int) -> None:
         """The block's nodes are numbered from `first_number`."""
         with private.no_torch_function():
-            tensors = trees.tensors_in(result, [])
+            tensors = moving.with_inner_tensors(trees.tensors_in(result, []))
             # A write to a view replaces the view's node, but leads to its base's.
             tensors += [base for base in map(moving.base_of, tensors) if base is not None]
             nodes = {id(node): node for node in (t.grad_fn for t in tensors) if node is not None}
@@ -245,6 +247,7 @@ class BlockWeights:
         for node in nodes.values():
             if moving.node_number(node) >= first_number:
                 node.register_prehook(hook)
+                self._graph_pass = window.passes
 
     @private.untraced
     def _before_backward(self, forward_pass: int, *_: object) -> None:
@@ -264,25 +267,28 @@ class BlockWeights:
     def unguarded_storages(self) -> list[int]:
         return [moving.storage_id(w.storage) for w in self._weights if w.has_unguarded_views()]
 
+    def is_lent(self) -> bool:
+        """Whether plain tensors stand in for its weights for a moment, as in `functional_call`."""
+        with moving.unseen():
+            at_home = {id(weight.tensor) for weight in self._weights if weight.is_at_home}
+            has_plain = not all(isinstance(p, nn.Parameter) for p in self.module.parameters())
+            return has_plain and not at_home <= set(map(id, all_parts(self.module)))
+
     def arrange(self, frozen: Sequence[Frozen], homes: Homes, device: Device) -> None:
         """Sends `frozen` home as far as there is room, and brings all else to the device."""
         homes.begin_block()
         with moving.unseen():
             earlier = {id(w.tensor): w for w in self._weights if w.is_at_home}
-            weights: dict[int, Weight | None] = {}
-            for_ram = homes.choose_for_ram([t for parameter in frozen for t in parameter.tensors])
-            for parameter in frozen:
-                for tensor in (t for t in parameter.tensors if t.device == device.device):
-                    views = [view for view, base in parameter.views if base is tensor]
-                    relatives = [parameter.parameter, *parameter.wrappers, *views]
-                    weight, in_ram = earlier.get(id(tensor)), id(tensor) in for_ram
-                    if weight and homes.should_move(weight.home, in_ram=in_ram):
-                        weight.home.give_up(weight.storage)
-                        weight = None
-                    weights[id(tensor)] = weight or Weight.of(
-                        tensor, relatives, homes, in_ram=in_ram
-                    )
-            self._set([weight for weight in weights.values() if weight is not None])
+            found = _with_relatives(frozen, device)
+            for_ram = homes.choose_for_ram([tensor for tensor, _ in found])
+            weights = []
+            for tensor, relatives in found:
+                weight, in_ram = earlier.get(id(tensor)), id(tensor) in for_ram
+                if weight and homes.should_move(weight.home, in_ram=in_ram):
+                    weight.home.give_up(weight.storage)
+                    weight = None
+                weights.append(weight or Weight.of(tensor, relatives, homes, in_ram=in_ram))
+            self._set(list(filter(None, weights)))
             parts, streamed = all_parts(self.module), set(self.homes)
             for storage in storages_of(parts):
                 home = home_of(storage)
@@ -291,11 +297,20 @@ class BlockWeights:
             touch.guard(parts)
 
     def follow_data(self, homes: Homes | None) -> None:
-        """Streams what its weights have been given through `.data`, in place of what they had."""
+        """Streams what its parameters have now, if that lies in a home or replaces what did."""
+        window = self.window
+        if window is None or self.is_lent():
+            return
         with moving.unseen():
-            found = (w if w.is_at_home or w.is_written else w.anew(homes) for w in self._weights)
-            self._set([weight for weight in found if weight is not None])
-        self.attach(self.window)
+            earlier, weights = {id(w.tensor): w for w in self._weights}, []
+            (frozen,) = survey(self.module, [self.module], self.staying, trained_too=True)
+            for tensor, relatives in _with_relatives(frozen, window.device):
+                weight = earlier.get(id(tensor))
+                if weight is None or not weight.is_at_home:
+                    weight = Weight.of(tensor, relatives, weight and homes)
+                weights.append(weight)
+            self._set(list(filter(None, weights)))
+        self.attach(window)
 
     def attach(self, window: Window | None) -> None:
         if window is not self.window:
@@ -335,3 +350,14 @@ class BlockWeights:
         for listener in list(self.models.values()):
             if (method := listener()) is not None:
                 method(self)
+
+
+def _with_relatives(frozen: Sequence[Frozen], device: Device) -> list[tuple[Tensor, list[Tensor]]]:
+    """Each tensor on the device once, with its parameter, its wrappers and its other views."""
+    found = {
+        id(t): (t, [p.parameter, *p.wrappers, *(view for view, base in p.views if base is t)])
+        for p in frozen
+        for t in p.tensors
+        if t.device == device.device
+    }
+    return list(found.values())

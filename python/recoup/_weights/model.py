@@ -289,13 +289,14 @@ class ModelWeights:
         found = self.find()
         # Those that leave go first, to make room for those that come.
         turns = sorted(range(len(self.blocks)), key=lambda number: not self.choice[number])
+        busy = {n for n, block in enumerate(self.blocks) if block.is_in_use or block.is_lent()}
         with window.lock:
             try:
                 window.settle()
                 if not any(self.choice):
                     window.set_need(self, 0, 0)
                 for number in turns:
-                    if not self.blocks[number].is_in_use:
+                    if number not in busy:
                         self._arrange_block(number, found[number], homes, device)
             finally:
                 homes.finish()
@@ -306,7 +307,7 @@ class ModelWeights:
             if self._is_in_pass
             else survey.outline(self.model, self._trained)
         )
-        self._is_due = any(block.is_in_use for block in self.blocks)
+        self._is_due = bool(busy)
 
     def send_home(self, number: int, frozen: list[Frozen]) -> None:
         """For a block that has just been moved to the device, to make room for the next."""

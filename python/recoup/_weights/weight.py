@@ -53,11 +53,6 @@ class Weight:
         is_whole = home is not None and span_bytes(tensor) == home.bytes
         return Weight(tensor, home, relatives) if home is not None and is_whole else None
 
-    def anew(self, homes: Homes | None) -> Weight | None:
-        """For a tensor that has been given other data."""
-        is_usable = self.tensor.device == self.storage.device and self.tensor.numel() > 0
-        return Weight.of(self.tensor, self._family, homes) if is_usable else None
-
     @property
     def is_at_home(self) -> bool:
         return self._has_own_data() and home_of(self.storage) is self.home

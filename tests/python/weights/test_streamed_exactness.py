@@ -1,12 +1,14 @@
 """Streamed weights change no bit of training."""
 
 import contextlib
+import functools
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import recoup
 from recoup._weights.fingerprints import Fingerprints
@@ -328,6 +330,66 @@ def test_average_may_be_swapped_in_between_forward_and_backward(place):
 
     model = Net()
     place.apply(model)
+    assert differences(run(model), run(unmanaged())) == []
+    assert len(homes_of(model)) == 2 * DEPTH
+
+
+@pytest.mark.parametrize("given", ["own data", "tensors", "parameters"])
+@pytest.mark.parametrize("policy", ["none", "full"])
+def test_functional_call_may_come_between_forward_and_backward(place, given, policy):
+    def run(model):
+        others = dict((model if given == "own data" else unmanaged(seed=1)).named_parameters())
+        others = {name: p if given == "parameters" else p.detach() for name, p in others.items()}
+
+        def loss_at(step):
+            result = model(inputs(step))
+            with torch.no_grad():
+                target = torch.func.functional_call(model, others, inputs(step + 1))
+            return (result - target).square().mean()
+
+        return train(model, loss_at)
+
+    model = Net()
+    place.apply(model, policy=policy)
+    assert differences(run(model), run(unmanaged())) == []
+    assert len(homes_of(model)) == 2 * DEPTH
+
+
+def with_jvp(model, x, direction):
+    return torch.func.jvp(model, (x,), (direction,))
+
+
+def with_duals(model, x, direction):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, direction)))
+
+
+def with_vmap(model, x, direction):
+    return torch.vmap(model)(torch.stack([x, direction]))
+
+
+def with_jvp_of_vmap(model, x, direction):
+    return with_jvp(torch.vmap(model), x, direction)
+
+
+def with_vmap_of_jvp(model, x, direction):
+    return torch.vmap(functools.partial(with_jvp, model))(x, direction)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "transform", [with_jvp, with_duals, with_vmap, with_jvp_of_vmap, with_vmap_of_jvp]
+)
+def test_backward_of_a_transformed_forward_has_its_weights(gpu_place, transform):
+    def run(model):
+        def loss_at(step):
+            result, tangent = transform(model, inputs(step).detach(), inputs(9).detach())
+            return (result - tangent).square().mean()
+
+        return train(model, loss_at, 2)
+
+    model = Net()
+    gpu_place.apply(model)
     assert differences(run(model), run(unmanaged())) == []
     assert len(homes_of(model)) == 2 * DEPTH
 

@@ -127,6 +127,14 @@ recoup_status recoup_home_map(recoup_weight_file *file, uint64_t offset, size_t 
     return finish(map(*home, file, offset - (*home)->lead_bytes), home);
 }
 
+recoup_status rc_home_copy(const recoup_home *home, recoup_home **copy) {
+    *copy = NULL;
+    if (home->kind != RC_HOME_FILED) return rc_fail(RECOUP_INVALID, "this home is not in a file");
+    RC_TRY(recoup_home_map(home->file, home->offset + home->lead_bytes, home->bytes, copy));
+    rc_home_refresh(home, (*copy)->data - home->lead_bytes);
+    return RECOUP_OK;
+}
+
 recoup_status rc_home_read(recoup_home *home, size_t index, char *pages, uint64_t *checksum) {
     rc_piece piece = rc_home_piece(home, index);
     if (home->kind != RC_HOME_FILED) {

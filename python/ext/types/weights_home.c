@@ -1,6 +1,8 @@
 /* The Python face of weights' files and homes. Whatever may wait runs without the GIL. */
 #include "ext/types/weights.h"
 
+#include "weights/home.h"
+
 typedef struct WeightFile {
     PyObject_HEAD recoup_weight_file *file;
 } WeightFile;
@@ -109,6 +111,12 @@ static PyObject *home_address(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     return PyLong_FromVoidPtr(recoup_home_data(((Home *)self)->home));
 }
 
+static PyObject *home_copy(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    recoup_home *copy = NULL;
+    recoup_status status = rc_home_copy(((Home *)self)->home, &copy);
+    return wrap_home(status, copy);
+}
+
 static void home_dealloc(PyObject *self) {
     recoup_home_free(((Home *)self)->home);
     free_instance(self);
@@ -132,7 +140,9 @@ int add_home_types(PyObject *module) {
                                     {"write", file_write, METH_VARARGS, NULL},
                                     {"rewrite", file_rewrite, METH_VARARGS, NULL},
                                     {0}};
-    static PyMethodDef of_home[] = {{"address", home_address, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef of_home[] = {{"address", home_address, METH_NOARGS, NULL},
+                                    {"__copy__", home_copy, METH_NOARGS, NULL},
+                                    {0}};
     if (add_simple_type(module, "recoup._engine.WeightFile", sizeof(WeightFile), file_new,
                         file_dealloc, of_file, &file_type) < 0 ||
         add_simple_type(module, "recoup._engine.Home", sizeof(Home), NULL, home_dealloc, of_home,

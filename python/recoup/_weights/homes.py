@@ -6,6 +6,7 @@ memory changes: the storage owns a home, and points to that or to a copy on the 
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import enum
 import os
@@ -86,6 +87,13 @@ class Home:
         vars(memory)["home"] = self
         return torch.frombuffer(memory, dtype=torch.uint8)
 
+    def mapped_again(self) -> Tensor:
+        """A copy on the CPU of a home on the disk, whose file never changes. It takes no RAM."""
+        other = Home(copy.copy(self.native), self.kind, self.bytes, None)
+        memory = torch.empty(self.bytes, dtype=torch.uint8, device="cpu")
+        other.take_in(memory.untyped_storage())
+        return memory
+
     def take_in(self, storage: UntypedStorage) -> None:
         """Frees the storage's own memory, whose contents the home has already."""
         self.is_reachable = self.kind is Kind.PINNED or storage.device.type == "cpu"
@@ -99,8 +107,7 @@ class Home:
         """Gives the storage memory of its own again, with what it shows now."""
         is_shown = self.is_reachable or self.slot_address
         source = storages.bytes_of(storage) if is_shown else self.on_host()
-        copy = source.to(storage.device, copy=True)
-        moving.swap_memory(storage, copy.untyped_storage())
+        moving.swap_memory(storage, source.to(storage.device, copy=True).untyped_storage())
         self.release_pages()
 
 
@@ -230,6 +237,9 @@ class Homes:
         if storage.nbytes() != count or is_exported(storage):
             return None
         source = storages.bytes_of(storage)
+        # A copy or a cast of the model has freed no RAM, and the program may have taken what was.
+        if self._folder is None and self._came_from_ram and not has_spare_ram(count):
+            self._folder = folder_on_disk()
         if in_ram or self.ram_share is None:
             home = self._in_ram(source) or self._on_disk(source)
         else:
@@ -299,9 +309,9 @@ class Homes:
 
     @staticmethod
     def _pageable(source: Tensor, tier: Tier | None) -> Home:
-        copy, count = source.cpu(), len(source)
-        home = Home(_engine.borrow_home(address(copy), count), Kind.PAGEABLE, count, tier)
-        home.memory = copy
+        memory, count = source.cpu(), len(source)
+        home = Home(_engine.borrow_home(address(memory), count), Kind.PAGEABLE, count, tier)
+        home.memory = memory
         return home
 
     def _take_disk(self, count: int) -> Tier | None:
@@ -330,9 +340,9 @@ class Homes:
         tier = self._take_disk(count)
         if tier is None:
             return None
-        copy = source.cpu()
+        memory = source.cpu()
         try:
-            return Home(self._open_file().write(address(copy), count), Kind.DISK, count, tier)
+            return Home(self._open_file().write(address(memory), count), Kind.DISK, count, tier)
         except RecoupError as error:
             self._give_up_disk(error)
             return None

@@ -36,7 +36,7 @@ _WITHOUT_VALUES = re.compile(
     "storage|storage_offset|stride|t|transpose|untyped_storage|view|"
     "_has_compatible_shallow_copy_type|_is_zerotensor|is_conj|is_neg"
 )
-_CONVERSIONS = frozenset({"to", "cuda", "float", "half", "bfloat16"})
+_CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "half", "bfloat16"})
 
 #: While a model's forward runs, the copies that a replay in its backward may read.
 _kept: list[list[object]] = []
@@ -178,11 +178,26 @@ def _call(
     return result
 
 
-def _changes_nothing(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a conversion returns the tensor itself, as in `model.to("cuda")` on the GPU."""
+def _converted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of a conversion that needs no copy on the device, or None.
+
+    `model.to("cuda")` changes nothing. `model.cpu()` and most ways of saving copy all weights to
+    the host, where there may be no RAM for those that lie on the disk.
+    """
+    tensor: Tensor = args[0]
+    if "memory_format" in kwargs or not is_guarded(tensor):
+        return None
     with moving.unseen():
-        probe = torch.empty([2] * args[0].ndim, dtype=args[0].dtype, device=args[0].device)
-        return "memory_format" not in kwargs and function(probe, *args[1:], **kwargs) is probe
+        probe = torch.empty([2] * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
+        result = function(probe, *args[1:], **kwargs)
+        is_plain = vars(type(tensor))[_OWN_CLASS] in (Tensor, nn.Parameter)
+        if not (is_plain and result.is_cpu and result.dtype == tensor.dtype):
+            return tensor if result is probe else None
+        home = home_of(tensor.untyped_storage())
+        if home is None or not home.is_in_file or home.slot_address or tensor.requires_grad:
+            return None
+        is_whole = tensor.is_contiguous() and tensor.nbytes == home.bytes
+        return storages.view_like(tensor, home.mapped_again()) if is_whole else None
 
 
 @private.untraced
@@ -191,10 +206,9 @@ def _torch_function(
     _: type, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-    is_idle = _WITHOUT_VALUES.fullmatch(name) or (
-        name in _CONVERSIONS and _changes_nothing(function, args, kwargs)
-    )
-    return _call(function, args, kwargs, needs_values=not is_idle)
+    if name in _CONVERSIONS and (result := _converted(function, args, kwargs)) is not None:
+        return result
+    return _call(function, args, kwargs, needs_values=not _WITHOUT_VALUES.fullmatch(name))
 
 
 def _with_guards(plain: Callable[..., Any], *, needs_values: bool) -> Callable[..., Any]:

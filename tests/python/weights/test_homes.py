@@ -12,7 +12,7 @@ import recoup
 from recoup import _engine
 from recoup._devices import folders
 from recoup._weights.drive import Rates
-from support.gpu import run_on_standin, standin
+from support.gpu import leaving_free, run_on_standin, standin
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
@@ -329,6 +329,38 @@ def test_state_dict_copies_nothing(gpu_place):
         assert all(value.is_cuda and value.numel() for value in state.values())
         model.to("cuda")
     assert (counted["copies"], written_bytes(model)) == (0, 0)
+
+
+@pytest.mark.parametrize("how", ["move", "remove", "values"])
+def test_weights_on_the_drive_take_no_ram_on_the_cpu(pinned, how, tmp_path):
+    model, plain = Net(), unmanaged()
+    handle = pinned.apply(model, host_budget=0, offload_dir=tmp_path)
+    for net in (model, plain):
+        record_of(net, 1)
+        net.blocks[-1].up.weight[0].fill_(1)
+    earlier, copied = model.state_dict(), model
+    if how == "move":
+        model.to("cpu")
+    elif how == "remove":
+        with leaving_free(BLOCK_BYTES):
+            handle.remove()
+    else:
+        copied = Net(seed=1)
+        copied.load_state_dict({name: t.cpu() for name, t in earlier.items()}, assign=True)
+    assert resident_bytes(copied) < BLOCK_BYTES
+    assert differences(copied.state_dict(), plain.cpu().state_dict()) == []
+    copied.blocks[0].up.weight.zero_()
+    assert differences(earlier, plain.cuda().state_dict()) == []
+    plain.blocks[0].up.weight.zero_()
+    assert differences(record_of(copied.cuda()), record_of(plain)) == []
+
+
+def test_cast_of_a_model_from_ram_goes_to_the_drive_once_ram_is_short(pinned, monkeypatch):
+    model = Net()
+    pinned.apply(model)
+    monkeypatch.setenv("RECOUP_FREE_RAM_BYTES", str(BLOCK_BYTES))
+    model.double()
+    assert set(homes_of(model)) == {"DISK"}
 
 
 @pytest.mark.parametrize("in_place", [True, False])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import _engine
 from .._pytorch import moving, private, trees
-from .._weights import survey
+from .._weights import survey, touch
 from .._weights.drive import Rates
 from .._weights.homes import Kind
 from .._weights.model import DEFAULT_SLOTS, ModelWeights
@@ -56,7 +57,7 @@ class Placement:
         #: The device's count of such errors, while a step is under way.
         self._failures: int | None = None
         self._retreats = 0
-        #: That count when the last step ended.
+        #: That count when the last step ended, until the next begins.
         self._failures_at_end: int | None = None
         #: The most that may stay, once something has needed the room between steps.
         self._most_staying_bytes: int | None = None
@@ -118,7 +119,6 @@ class Placement:
         if self._failures_at_end not in (None, self._failures):
             self._leave_room()
         self._failures_at_end = None
-        _watch_between_steps()
         if failures not in (None, self._failures):
             self._retreats += 1
             self._is_due = True
@@ -137,6 +137,7 @@ class Placement:
             self.weights.choose([True] * len(self.weights.blocks), 1)
             self.weights.arrange()
         self._tell(client)
+        _watch_between_steps()
         self._traffic_at_start = self._count_traffic()
         client.device.listeners[self] = weakref.WeakMethod(self._after_step)
 
@@ -167,7 +168,6 @@ class Placement:
         if self.weights.device is not None:
             self.weights.device.listeners.pop(self, None)
             self._failures_at_end = self.weights.device.out_of_memory_count()
-            _watch_between_steps()
         now, before = self._count_traffic(), self._traffic_at_start
         self.traffic = Traffic(
             max(now.bytes - before.bytes, 0), max(now.stall_seconds - before.stall_seconds, 0.0)
@@ -189,36 +189,32 @@ class Placement:
     # --- Between steps ---
 
     def _fills_card(self) -> bool:
-        """Whether it is between steps, and a plan has kept as much of a larger model as fits."""
-        is_partial = self._shares_room() and any(self.weights.choice) and self._staying_bytes() > 0
-        return is_partial and self._failures_at_end is not None
+        """Whether a plan has kept as much of a larger model as fits."""
+        return self._shares_room() and any(self.weights.choice) and self._staying_bytes() > 0
 
-    def _leave_room(self) -> bool:
-        """For a VAE or a text encoder, which will come again. Returns whether any weight left."""
+    def _leave_room(self, operands: Sequence[Tensor] = ()) -> bool:
+        """For a VAE, a sample or a merge, which will come again. Returns whether any block left."""
         weights, before = self.weights, self._staying_bytes()
         if not (self._shares_room() and self._has_homes and before) or weights.swapper:
             return False
-        staying = [number for number, is_streamed in enumerate(weights.choice) if not is_streamed]
-        leaving = staying[::2]
+        sparing = weights.blocks_in_use_by(operands)
+        leaving = [n for n, flag in enumerate(weights.choice) if not (flag or n in sparing)][::2]
         weights.choose(
             [flag or n in leaving for n, flag in enumerate(weights.choice)], weights.slots
         )
-        weights.arrange()
-        self._most_staying_bytes = self._staying_bytes()
-        return self._most_staying_bytes < before
+        weights.arrange(sparing=sparing)
+        self._most_staying_bytes = _kept_bytes(self._block_bytes, weights.choice)
+        return bool(leaving)
 
     def _make_way_for(self, operands: list[Tensor]) -> bool:
-        """For an operation that has run out of memory, whose operands must not move under it."""
-        weights, device = self.weights, self.weights.device
-        if device is None or weights.is_in_pass or not self._fills_card():
+        """For an operation that has run out of memory."""
+        device = self.weights.device
+        if device is None or self._failures_at_end is None or not self._fills_card():
             return False
         if private.backward_pass() >= 0:  # Of a retained graph, whose step has ended.
             return False
-        own = set(map(id, survey.storages_of(survey.all_parts(weights.model))))
-        if not own.isdisjoint(map(id, survey.storages_of(operands))):
-            return False
         self._failures_at_end = device.out_of_memory_count()
-        return self._leave_room()
+        return self._leave_room(operands)
 
     def _choose_within_limit(self, choice: list[bool], slots: int = DEFAULT_SLOTS) -> None:
         most_bytes = self._most_staying_bytes
@@ -410,9 +406,13 @@ _placements: weakref.WeakSet[Placement] = weakref.WeakSet()
 
 
 def _watch_between_steps() -> None:
-    """Watching slows every operation a little, so only where recoup has filled the card."""
+    """Watching slows every operation a little, so only where recoup has filled the card.
+
+    It goes on during steps: a thread that stops watching does not begin again before the next.
+    """
     is_full = any(placement._fills_card() for placement in _placements)
-    _engine.watch_between_steps(_make_way if is_full else None)
+    touch.make_way = _make_way if is_full else None
+    _engine.watch_between_steps(touch.make_way)
 
 
 @private.untraced

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._devices.device import Device
 from .._devices.registry import device_for
@@ -57,12 +57,14 @@ class ModelWeights:
         self._depth = 0
         self._pass_lock = threading.Lock()
         self._latest_block = -1
+        #: The blocks whose forward is under way.
+        self._running: list[int] = []
         self._outline: survey.Outline = []
         #: The names of the parameters that a pass has found trained.
         self._trained: set[str] = set()
         self._watched: tuple[list[Frozen], list[int]] | None = None
         self._latest_written: BlockWeights | None = None
-        #: Of weights that the latest forward has fetched outside their blocks.
+        #: Of weights that went home while a graph had a view of them.
         self._copies: list[object] = []
 
     def close(self) -> None:
@@ -78,10 +80,6 @@ class ModelWeights:
     def __bool__(self) -> bool:
         """Whether any is streamed, or may be in the next step."""
         return self.is_planned or any(self.choice)
-
-    @property
-    def is_in_pass(self) -> bool:
-        return self._is_in_pass
 
     @property
     def is_watched(self) -> bool:
@@ -141,8 +139,7 @@ class ModelWeights:
                 self._begin_pass()
             self._depth += 1
         try:
-            with touch.keeping_copies(self._copies):
-                return call()
+            return call()
         finally:
             self._depth -= 1
             if is_outermost:
@@ -161,9 +158,11 @@ class ModelWeights:
             self._expect(number)
         self._latest_block = number
         self._depth += 1
+        self._running.append(number)
         try:
             return self.blocks[number].run(call)
         finally:
+            self._running.remove(number)
             self._depth -= 1
             if is_direct and number == len(self.blocks) - 1:
                 self._end_pass()
@@ -277,7 +276,17 @@ class ModelWeights:
 
     # --- Between passes ---
 
-    def arrange(self, *, afresh: bool = False) -> None:
+    def blocks_in_use_by(self, operands: Sequence[Tensor]) -> set[int]:
+        """Those whose weights must not move under an operation on these tensors."""
+        used = set(survey.storages_of(part for t in operands for part in survey.parts_of(t)))
+        return {
+            number
+            for number, block in enumerate(self.blocks)
+            if number in self._running
+            or not used.isdisjoint(survey.storages_of(survey.all_parts(block.module)))
+        }
+
+    def arrange(self, *, afresh: bool = False, sparing: Collection[int] = ()) -> None:
         """Puts each block's weights where they were chosen to be."""
         device, homes = self.device, self.homes
         if not (self._is_due or afresh) or device is None or homes is None:
@@ -290,6 +299,7 @@ class ModelWeights:
         # Those that leave go first, to make room for those that come.
         turns = sorted(range(len(self.blocks)), key=lambda number: not self.choice[number])
         busy = {n for n, block in enumerate(self.blocks) if block.is_in_use or block.is_lent()}
+        busy.update(sparing)
         with window.lock:
             try:
                 window.settle()

@@ -17,13 +17,14 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import copy as _shallow_copy
-from typing import Any
-from weakref import ref
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .._pytorch import moving, patches, private, storages, trees
+from .._tape.call import Call, current
 from .homes import Home, Kind, home_of
 from .survey import parts_of, storages_of
 
@@ -38,17 +39,12 @@ _WITHOUT_VALUES = re.compile(
 )
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "half", "bfloat16"})
 
-#: While a model's forward runs, the copies that a replay in its backward may read.
-_kept: list[list[object]] = []
+#: The copies that a replay of each tape may read.
+_kept: WeakKeyDictionary[Call, set[_Copy]] = WeakKeyDictionary()
+#: Frees memory for a copy, without moving the given tensors. Returns whether it has freed any.
+make_way: Callable[[object], bool] | None = None
 
-
-@contextlib.contextmanager
-def keeping_copies(copies: list[object]) -> Iterator[None]:
-    _kept.append(copies)
-    try:
-        yield
-    finally:
-        _kept[:] = [other for other in _kept if other is not copies]
+T = TypeVar("T")
 
 
 def _homes_in(tensor: Tensor) -> dict[Home, UntypedStorage]:
@@ -102,6 +98,17 @@ def copies_of(viewed: Iterable[UntypedStorage]) -> list[object]:
         return [home.copy() or _Copy(storage, home) for home, storage in homes.items()]
 
 
+def _with_room(operands: object, work: Callable[..., T], *args: Any) -> T:
+    """recoup's own operations are unseen, so they are not run again as the program's are."""
+    while True:
+        try:
+            with moving.unseen():
+                return work(*args)
+        except torch.OutOfMemoryError:
+            if make_way is None or not make_way(operands):
+                raise
+
+
 class _Copy:
     """The storage points to this copy on the device for as long as the copy lives."""
 
@@ -122,16 +129,15 @@ class _Copy:
         self._show(0)
 
     @contextlib.contextmanager
-    def writing_back(self) -> Iterator[None]:
+    def writing_back(self, operands: object) -> Iterator[None]:
         """Compares the bytes, since collectives and writes through `.data` move no version on."""
         home = self.home
-        with moving.unseen():
-            before = self._memory.clone()
+        before = _with_room(operands, self._memory.clone)
         try:
             yield
         finally:
-            with moving.unseen():
-                if not torch.equal(before, self._memory):
+            if not _with_room(operands, torch.equal, before, self._memory):
+                with moving.unseen():
                     home.on_host().copy_(self._memory)
                     torch.autograd.graph.increment_version(home.counter)
                     if (listener := home.on_write()) is not None:
@@ -153,14 +159,14 @@ def _call(
         tensors = [p for t in trees.tensors_in((args, kwargs), []) for p in parts_of(t)]
         homes = {home: s for t in tensors if needs_values for home, s in _homes_in(t).items()}
         copies: list[Any] = [
-            home.copy() or _Copy(storage, home)
+            home.copy() or _with_room(tensors, _Copy, storage, home)
             for home, storage in homes.items()
             if home.kind is not Kind.PINNED and not home.slot_address
         ]
     guarded = list(filter(is_guarded, tensors))
     with contextlib.ExitStack() as stack:
         for copy in copies:
-            stack.enter_context(copy.writing_back())
+            stack.enter_context(copy.writing_back(tensors))
         stack.callback(guard, guarded)
         unguard(guarded)
         result = function(*args, **kwargs)
@@ -173,8 +179,8 @@ def _call(
         nodes: list[Any] = [t.grad_fn for t in results if copies and t.grad_fn is not None]
         for node in nodes:
             node.metadata.setdefault("weights", []).extend(copies)  # Backward reads them.
-    if _kept and torch.is_grad_enabled():
-        _kept[-1] += copies
+    if copies and current.call is not None and not current.call.is_over:
+        _kept.setdefault(current.call, set()).update(copies)
     return result
 
 

@@ -159,6 +159,42 @@ def test_weights_that_stay_give_way_between_steps(pinned, through, monkeypatch):
     assert (outcomes[0], outcomes[-1]) == (through == "an operator", True)
 
 
+def sample(model):
+    def take_room(*_):
+        torch.ones(4 * TABLE_BYTES, dtype=torch.uint8, device="cuda")
+
+    with model.blocks[4].up.register_forward_hook(take_room), torch.inference_mode():
+        return model(inputs())
+
+
+def merge(model):
+    for block in model.blocks:
+        block.table.data = torch.cat([block.table] * 2)[: len(block.table)] + 1
+    return torch.stack([block.table.max() for block in model.blocks])
+
+
+def cast(model):
+    return model.double().float().blocks[0].table[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("gpu_place", "action"),
+    [("pinned", sample), ("disk", sample), ("pageable", merge), ("pinned", cast)],
+    indirect=["gpu_place"],
+)
+@pytest.mark.gpu
+def test_weights_that_stay_give_way_to_work_on_their_own_model(gpu_place, action, monkeypatch):
+    def run(model):
+        return record_of(model) | {"result": action(model).clone(), "loss": loss_of(model).detach()}
+
+    monkeypatch.setattr(Placement, "link", lambda _: (1e6, 0.0, 0.0))
+    expected, model = run(unmanaged(heavy, 16)), heavy(depth=16)
+    with limited(13 * TABLE_BYTES):
+        gpu_place.apply(model, weights="auto")
+        record = run(model)
+    assert differences(record, expected) == []
+
+
 def test_integrated_gpu_has_no_homes_in_ram(pinned, monkeypatch):
     monkeypatch.setattr(device_for(pinned.device), "is_integrated", True)
     model = Net()

@@ -294,6 +294,34 @@ def test_parent_may_call_the_layers_of_blocks(place, policy):
     assert differences(record_of(model), record_of(unmanaged(Towers))) == []
 
 
+def test_replay_of_a_layer_that_the_parent_called_outlasts_another_pass(gpu_place):
+    class Frozen(Towers):
+        def pair(self, first, second, x):
+            return x * second.down(first.up(x.detach()).sin()) + first.adapter(x)
+
+    def run(model):
+        def loss_at(step):
+            result = model(inputs(step))
+            with torch.no_grad():
+                target = model(inputs(9))
+            return (result - target).square().mean()
+
+        return train(model, loss_at, 4)
+
+    model = Frozen()
+    gpu_place.apply(model, budget="min")
+    assert differences(run(model), run(unmanaged(Frozen))) == []
+
+
+def test_hook_that_reads_a_weight_leaves_no_copy_on_the_device(gpu_place):
+    model, peaks = Net(), []
+    gpu_place.apply(model)
+    for block in model.blocks:
+        block.register_forward_hook(lambda b, _, result: result * b.up.weight.max().item())
+    record_of(model, peaks=peaks)
+    assert peaks[-1] < 3 * BLOCK_BYTES
+
+
 def test_models_that_share_blocks_both_stream(place):
     def build():
         base, control = Net(), Net(depth=4, seed=1)

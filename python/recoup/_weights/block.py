@@ -39,8 +39,8 @@ class BlockWeights:
         self._offsets: Sequence[int] = ()
         self._taken: Taken | None = None
         self._is_in_backward = False
-        #: The latest pass in which it has made nodes for a backward.
-        self._graph_pass = 0
+        #: The latest passes in which it has made nodes for a backward, and has got other weights.
+        self._graph_pass = self._changed_pass = 0
         #: Whether some of its weights are in their first turn, which shows if its kernels write.
         self._is_first_turn = False
         self._forward_lock = threading.RLock()
@@ -100,9 +100,11 @@ class BlockWeights:
         with window.lock:
             window.settle()
             window.turn_backward_to(None)
-            if (forward_pass or self._graph_pass) != window.passes:
+            forward_pass = forward_pass or self._graph_pass
+            if forward_pass != window.passes:  # One with an EMA swapped in may have come between.
                 window.native.forget_earlier()
-                self.follow_data(None)  # A pass with an EMA swapped in may have come between.
+                if self._changed_pass >= forward_pass or not self.is_unchanged():
+                    self.follow_data(None)
             if self.group is not None:
                 window.turn_backward_to(self.end_uses)
                 self._is_in_backward = True
@@ -342,6 +344,7 @@ class BlockWeights:
         if weights != self._weights:
             self._drop_group()
             self.room_bytes = 0
+            self._changed_pass = self.window.passes if self.window else 0
         self._weights = weights
         for weight in weights:
             weight.home.on_write = weakref.WeakMethod(self._note_write_at_home)

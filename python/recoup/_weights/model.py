@@ -97,11 +97,13 @@ class ModelWeights:
     def known_swapper(self) -> str | None:
         """FSDP on one rank is none, if streaming was asked for: it then reads from the slots."""
         name = swappers.known_swapper(self.model)
-        is_alone = name == "FSDP" and self.settings.weights == "stream"
-        if not (is_alone and all(swappers.is_sharded_alone(b.module) for b in self.blocks)):
+        if name != "FSDP" or self.settings.weights != "stream":
             return name
-        for block in self.blocks:
-            block.follow_gathers(moving.fsdp_groups(block.module))
+        found = swappers.lone_fsdp_groups(self.model, [block.module for block in self.blocks])
+        if found is None:
+            return name
+        for block, groups in zip(self.blocks, found, strict=True):
+            block.follow_gathers(groups)
         return None
 
     def use_device(self, device: Device | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -24,15 +25,23 @@ _PARAMETER_MARKS = {
 UNKNOWN = "something other than recoup"
 
 
-def is_sharded_alone(block: nn.Module) -> bool:
-    """On one rank FSDP2 only copies the block's shards for each pass, and never moves them."""
-    groups = moving.fsdp_groups(block)
-    return bool(groups) and all(
+def lone_fsdp_groups(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[Any]] | None:
+    """Of each block, if FSDP2 has one rank: it then only copies shards, and never moves them."""
+    groups: dict[int, list[Any]] = {}
+    for module in model.modules():
+        own = groups[id(module)] = moving.fsdp_groups(module) or groups.get(id(module), [])
+        children = list(module.children())
+        if len(children) == 1:  # As a checkpoint's wrapper, which may be what was sharded.
+            groups[id(children[0])] = own
+    found = [groups.get(id(block), []) for block in blocks]
+    is_alone = all(found) and all(
         group.mesh_info.mesh.size() == 1
         and group.post_forward_mesh_info is not None
         and type(group.offload_policy).__name__ == "OffloadPolicy"
-        for group in groups
+        for own in found
+        for group in own
     )
+    return found if is_alone else None
 
 
 def known_swapper(model: nn.Module) -> str | None:

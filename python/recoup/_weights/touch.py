@@ -273,6 +273,7 @@ def _guarded(own: type) -> type:
         "__torch_function__": classmethod(_torch_function),
         "__reduce_ex__": _reduce,
         "__copy__": lambda self: _call(_shallow_copy, (self,), {}, needs_values=False),
+        "as_subclass": _with_guards(Tensor.as_subclass, needs_values=False),
         "__deepcopy__": lambda self, memo: call(lambda t: t.__deepcopy__(memo), self),
     }
     guarded: type = type(own)(own.__name__, (own,), members)

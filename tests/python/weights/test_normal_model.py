@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -143,6 +144,7 @@ USES = {
     "text": lambda w: torch.tensor(list(repr(w).encode())),
     "new parameter": lambda w: nn.Parameter(w.data, requires_grad=False).add_(1),
     "parameter of it": lambda w: nn.Parameter(w, requires_grad=False).add_(1),
+    "subclass": lambda w: w.as_subclass(torch.Tensor).mul_(2),
     "shallow copy": lambda w: copy.copy(w.detach()).mul_(2),
     "gradient": lambda w: torch.autograd.grad(F.linear(x := inputs(), w).sin().sum(), x)[0],
 }
@@ -469,12 +471,15 @@ def swapped_by_hooks(model):
         block.register_forward_hook(evict)
 
 
-def test_weights_stream_under_fsdp_on_one_rank(place, one_rank_group):
+@pytest.mark.parametrize("wrapped", ["never", "before sharding", "after sharding"])
+def test_weights_stream_under_fsdp_on_one_rank(place, one_rank_group, wrapped):
     def sharded():
         model, mesh = unmanaged(), init_device_mesh(place.device.type, (1,))
-        for part in (*model.blocks, model):
-            fully_shard(part, mesh=mesh)
-        return model
+        for number, block in enumerate(model.blocks):
+            if wrapped != "never":
+                model.blocks[number] = checkpoint_wrapper(block)
+            fully_shard(block if wrapped == "after sharding" else model.blocks[number], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
 
     def run(model):
         record = record_of(model).items()

@@ -165,9 +165,14 @@ class Placement:
         return "pass offload_dir=" if weights.settings.offload_dir is None else "raise disk_budget="
 
     def _after_step(self) -> None:
-        if self.weights.device is not None:
-            self.weights.device.listeners.pop(self, None)
-            self._failures_at_end = self.weights.device.out_of_memory_count()
+        weights = self.weights
+        if weights.device is not None:
+            weights.device.listeners.pop(self, None)
+            self._failures_at_end = weights.device.out_of_memory_count()
+            # The card has been too small for it. To bring all back would leave a step at its floor.
+            is_too_large = any(weights.choice) and self.budget.kind == "auto"
+            weights.is_planned |= is_too_large and not weights.device.is_host
+            _watch_between_steps()
         now, before = self._count_traffic(), self._traffic_at_start
         self.traffic = Traffic(
             max(now.bytes - before.bytes, 0), max(now.stall_seconds - before.stall_seconds, 0.0)
@@ -207,9 +212,9 @@ class Placement:
         return bool(leaving)
 
     def _make_way_for(self, operands: list[Tensor]) -> bool:
-        """For an operation that has run out of memory."""
+        """For an operation that has run out of memory, outside this model's own steps."""
         device = self.weights.device
-        if device is None or self._failures_at_end is None or not self._fills_card():
+        if device is None or self._failures is not None or not self._fills_card():
             return False
         if private.backward_pass() >= 0:  # Of a retained graph, whose step has ended.
             return False

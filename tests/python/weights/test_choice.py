@@ -159,6 +159,19 @@ def test_weights_that_stay_give_way_between_steps(pinned, through, monkeypatch):
     assert (outcomes[0], outcomes[-1]) == (through == "an operator", True)
 
 
+def test_teacher_gives_way_too(pinned, monkeypatch):
+    monkeypatch.setattr(Placement, "link", lambda _: (1e6, 0.0, 0.0))
+    student, teacher = heavy(depth=8), heavy(depth=8)
+    with limited(13 * TABLE_BYTES):
+        for model in (student, teacher):
+            pinned.apply(model, weights="auto")
+        for _ in range(3):
+            with torch.no_grad():
+                teacher(inputs())
+            step_of(student)()
+        torch.ones(8 * TABLE_BYTES, dtype=torch.uint8, device="cuda")
+
+
 def sample(model):
     def take_room(*_):
         torch.ones(4 * TABLE_BYTES, dtype=torch.uint8, device="cuda")

@@ -309,7 +309,7 @@ class BlockWeights:
             for tensor, relatives in _with_relatives(frozen, window.device):
                 weight = earlier.get(id(tensor))
                 if weight is None or not weight.is_at_home:
-                    weight = Weight.of(tensor, relatives, weight and homes)
+                    weight = Weight.of(tensor, relatives, homes if weight else None)
                 weights.append(weight)
             self._set(list(filter(None, weights)))
         self.attach(window)

@@ -121,6 +121,13 @@ class Session:
         with self._draw.choice([torch.no_grad, torch.inference_mode])():
             return [self._model(self._input())]
 
+    def step_around_a_functional_call(self):
+        result = self._model(self._input())
+        halves = {name: value * 0.5 for name, value in self._model.state_dict().items()}
+        with torch.no_grad():
+            target = torch.func.functional_call(self._model, halves, self._input())
+        return [target, *self._learn(result)]
+
     def merge(self):
         is_in_place = self._draw.random() < 0.5
         for block in self._model.blocks:

@@ -463,8 +463,13 @@ def test_compiler_still_traces_the_data_of_a_parameter():
     recoup.apply(model, weights="stream")
     record_of(model, 1)
     weight = model.blocks[0].up.weight
-    doubled = torch.compile(lambda: weight.data * 2, backend="aot_eager", fullgraph=True)
-    assert torch.equal(doubled(), weight * 2)
+
+    def scaled(factor):
+        factor.data.add_(1)
+        return weight.data * factor.data
+
+    compiled = torch.compile(scaled, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(torch.ones(())), weight * 2)
 
 
 @pytest.mark.parametrize("whole", [False, True])

@@ -56,8 +56,8 @@ class Home:
         self.memory: object = None
         #: Whether the device's kernels can use `address`. A GPU reaches only pinned memory.
         self.is_reachable = True
-        #: If not, the changes to PyTorch and Triton that fetching the weight on a touch takes.
-        self.patches: object = None
+        #: The changes to PyTorch and Triton that it needs, for as long as any tensor views it.
+        self.patches: set[object] = set()
         #: Of the weight's copies on the device: in a slot, and for a use outside its block.
         self.slot_address = self.copy_address = 0
         self.copy: Callable[[], object] = lambda: None

@@ -190,6 +190,8 @@ class ModelWeights:
         if self and self._watched is None:
             self.arrange(afresh=self._has_changed(outline))
             self.tidy()
+        else:
+            self._follow_shared_blocks()
         self._is_in_pass, self._has_expected = True, False
 
     @private.untraced
@@ -204,6 +206,14 @@ class ModelWeights:
         if self.window is not None and not self.window.is_inherited:
             self.window.end_pass()
             self._guard_views()
+
+    def _follow_shared_blocks(self) -> None:
+        """Another model may stream them, and a move of this one has given them other data."""
+        for block in self.blocks:
+            if block.window is not None and not (block.is_in_use or block.is_unchanged()):
+                with block.window.lock:
+                    block.window.settle()
+                    block.follow_data(None)
 
     def _guard_views(self) -> list[torch.UntypedStorage]:
         return touch.guard_all_views({key for b in self.blocks for key in b.unguarded_storages()})
@@ -337,10 +347,10 @@ class ModelWeights:
     def _note_write(self, block: BlockWeights) -> None:
         """A merge or an EMA goes through the blocks in turn. What it has left in the previous block
         goes home now, or the whole model would pile up on the device or in RAM."""
-        window, homes = self.window, self.homes
-        if window is None or homes is None or window.is_inherited:
-            return
         if self._is_in_pass or private.backward_pass() >= 0:
+            return
+        window, homes, self._is_due = self.window, self.homes, True
+        if window is None or homes is None or window.is_inherited:
             return
         earlier, self._latest_written = self._latest_written, block
         if earlier is None or earlier is block or earlier.is_in_use:
@@ -351,7 +361,6 @@ class ModelWeights:
             earlier.follow_data(homes)
             homes.write_again(earlier.homes)
             homes.finish()
-            self._is_due = True
             self._guard_views()
 
     def _arrange_block(

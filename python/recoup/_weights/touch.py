@@ -64,7 +64,7 @@ def guard(tensors: Iterable[Tensor]) -> None:
             away = [home for home in _homes_in(tensor) if not home.is_reachable]
             tensor.__class__ = _guarded(own) if away else own
             for home in away:
-                home.patches = _wrap_new_parameter(), _TRITON in sys.modules and _wrap_triton()
+                home.patches |= {_wrap_new_parameter(), _TRITON in sys.modules and _wrap_triton()}
 
 
 def unguard(tensors: Iterable[Tensor]) -> None:

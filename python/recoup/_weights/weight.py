@@ -33,6 +33,8 @@ class Weight:
         self.is_written = False
         touch.guard(self._family)
         self._patches = _wrap_tensors()
+        if not tensor.is_cpu:  # An EMA may keep the home, and swap it in when nothing is streamed.
+            home.patches.add(self._patches)
         _by_tensor[id(tensor)] = self
 
     @staticmethod
@@ -157,8 +159,7 @@ class _Data:
         if tensor is None:  # A subclass's `__torch_function__` may know PyTorch's own by identity.
             return self._plain
         data: Any = self._plain.__get__(tensor)
-        viewed = storages_of([data]) if isinstance(data, Tensor) else []
-        if not viewed or (home := home_of(viewed[0])) is None:
+        if (home := _home_behind(data)) is None:
             return data
         with moving.unseen():
             alias = home.counter.detach()
@@ -173,8 +174,14 @@ class _Data:
         if touch.is_guarded(data):
             touch.guard([tensor])
         weight = _by_tensor.get(id(tensor))
-        if weight is not None and (listener := weight.home.on_write()) is not None:
+        home = weight.home if weight else isinstance(tensor, nn.Parameter) and _home_behind(data)
+        if home and (listener := home.on_write()) is not None:
             listener()
+
+
+def _home_behind(value: object) -> Home | None:
+    viewed = storages_of([value]) if isinstance(value, Tensor) else []
+    return home_of(viewed[0]) if viewed else None
 
 
 @patches.shared

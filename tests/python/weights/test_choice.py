@@ -72,6 +72,22 @@ def test_model_that_fits_stays_once_it_has_been_measured(pinned):
     assert all(map(is_resident, model.parameters()))
 
 
+def test_data_that_was_swapped_out_while_it_streamed_can_be_swapped_back(gpu_place):
+    def run(model):
+        weights = [block.up.weight for block in model.blocks]
+        others, record = [weight * 0.5 for weight in weights], {}
+        for turn in range(2):
+            for number, weight in enumerate(weights):
+                others[number], weight.data = weight.data, others[number]
+            record |= {(turn, name): value for name, value in record_of(model).items()}
+        return record
+
+    model = Net()
+    gpu_place.apply(model, weights="auto")
+    assert differences(run(model), run(unmanaged())) == []
+    assert all(map(is_resident, model.parameters()))
+
+
 def test_blocks_stay_as_far_as_the_budget_allows_behind_a_slow_link(pinned, monkeypatch):
     monkeypatch.setattr(Placement, "link", lambda _: (1e6, 0.0, 0.0))
     model, traffic, start_bytes = Net(depth=12), [], held_bytes()

@@ -337,6 +337,17 @@ def test_models_that_share_blocks_both_stream(place):
     assert base.stats().streamed_bytes >= (2 * DEPTH - 2) * BLOCK_BYTES
 
 
+def test_shared_block_still_streams_after_a_move_of_a_model_that_streams_nothing(gpu_place):
+    base, control = Net(), Net(depth=2, seed=1)
+    control.blocks[0] = base.blocks[0]
+    recoup.apply(base.cuda())
+    gpu_place.apply(control)
+    for _ in range(2):
+        record_of(control, 1), record_of(base.cpu().cuda(), 1)
+    record_of(control, 1)
+    assert len(homes_of(control)) == 4
+
+
 def test_average_may_be_swapped_in_between_forward_and_backward(place):
     def run(model):
         weights = [block.up.weight for block in model.blocks]

@@ -266,6 +266,9 @@ class BlockWeights:
         with moving.unseen():
             return all(w.is_at_home and id(w.tensor) not in self.staying for w in self._weights)
 
+    def unreachable_storages(self) -> list[int]:
+        return [moving.storage_id(w.storage) for w in self._weights if not w.home.is_reachable]
+
     def unguarded_storages(self) -> list[int]:
         return [moving.storage_id(w.storage) for w in self._weights if w.has_unguarded_views()]
 

@@ -182,10 +182,13 @@ class ModelWeights:
             self._begin()
         if (window := self.window) is not None:
             with window.lock:
+                # A failed backward leaves a block in its slot, where the program uses it unguarded.
+                left = {key for b in self.blocks if b.is_in_use for key in b.unreachable_storages()}
                 window.end_backward()
                 for block in self.blocks:
                     block.end_uses()
                 window.end_pass()  # Of a model around this one, which may fetch for it.
+                self._copies += touch.copies_of(touch.guard_all_views(left, may_be_saved=True))
                 window.passes += 1
         if self and self._watched is None:
             self.arrange(afresh=self._has_changed(outline))

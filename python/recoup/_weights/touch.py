@@ -72,10 +72,13 @@ def unguard(tensors: Iterable[Tensor]) -> None:
         tensor.__class__ = vars(type(tensor))[_OWN_CLASS]
 
 
-def guard_all_views(storage_ids: Collection[int]) -> list[UntypedStorage]:
+def guard_all_views(
+    storage_ids: Collection[int], *, may_be_saved: bool = False
+) -> list[UntypedStorage]:
     """Also those that only the program knows of, such as the values of an earlier `state_dict`.
 
-    Returns the storages that C++ views too, as autograd does with what it has saved.
+    Returns the storages that C++ views too, as autograd does with what it has saved. A saved
+    view can have an object in Python too, so with `may_be_saved` each unguarded view counts as one.
     """
     if not storage_ids:
         return []
@@ -86,8 +89,9 @@ def guard_all_views(storage_ids: Collection[int]) -> list[UntypedStorage]:
     with moving.unseen():
         for tensor in [found for found in objects if type(found) in kinds]:
             if any(moving.storage_id(s) in storage_ids for s in storages_of(parts_of(tensor))):
+                is_known = not may_be_saved or is_guarded(tensor) or moving.base_of(tensor) is None
+                seen.update(dict.fromkeys(storages_of([tensor]), int(is_known)))
                 guard([tensor])
-                seen.update(storages_of([tensor]))
     return [storage for storage, count in seen.items() if moving.viewer_count(storage) > count]
 
 

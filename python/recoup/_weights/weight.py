@@ -114,9 +114,9 @@ class Weight:
         """After `end_turn`. Points home again, unless it has changed."""
         home = self.home
         if home.slot_address and home_of(self.storage) is home:
-            if self.is_written and self.tensor.untyped_storage() is self.storage:
+            if self.is_written:  # Even if the tensor has other data: an EMA may have kept these.
                 home.give_up(self.storage)
-            elif not self.is_written and not self._has_own_data():
+            elif not self._has_own_data():
                 self.tensor.data = _laid_out(self.storage, self._layout, self._layout[3])
         self._point(0)
         if not home.is_reachable:

@@ -19,6 +19,7 @@ from support.streaming import (
     Block,
     Net,
     homes_of,
+    inputs,
     is_resident,
     loss_of,
     record_of,
@@ -180,6 +181,29 @@ def test_exception_in_mid_step_leaves_every_weight_at_home(place, error, where):
     for net in (model, plain):
         net.blocks[3].up.weight.data.mul_(0.5)
     assert differences(record_of(model), record_of(plain)) == []
+
+
+@pytest.mark.parametrize("use", ["a layer", "an average"])
+def test_block_whose_backward_has_failed_can_be_used_before_the_next_pass(gpu_place, use):
+    def fail(*_):
+        raise ValueError
+
+    def run(model):
+        record_of(model, 1)
+        block = model.blocks[3]
+        with block.down.register_full_backward_hook(fail), pytest.raises(ValueError):
+            loss_of(model).backward()
+        model.zero_grad()
+        x = inputs()
+        if use == "a layer":
+            model(block.down(block.up(x))).sum().backward()
+            return {"gradient": x.grad}
+        kept, block.up.weight.data = block.up.weight.data.mul_(0.5), block.up.weight * 2
+        return record_of(model, 1) | {"kept": kept}
+
+    model = Net()
+    gpu_place.apply(model)
+    assert differences(run(model), run(unmanaged())) == []
 
 
 def test_interrupt_at_any_call_leaves_every_weight_whole():

@@ -487,6 +487,10 @@ def test_weights_stream_under_fsdp_on_one_rank(place, one_rank_group, wrapped):
 
     model = sharded()
     handle = place.apply(model, device=None)
+    with torch.no_grad():
+        model(inputs())
+    blocks = handle._installed.weights.weights.blocks
+    assert not any(home.copy() for block in blocks for home in block.homes)
     assert differences(run(model), run(sharded())) == []
     assert handle.stats().streamed_bytes == (2 * DEPTH - 2) * BLOCK_BYTES
     assert handle.stats().peak_bytes < 3 * BLOCK_BYTES

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -13,6 +14,9 @@ import torch
 
 from support import devices
 from support.gpu import forget_models, make_workspaces, release_memory, standin, unexpected_problems
+
+# A shell's background jobs ignore Ctrl-C, which some tests send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GPU = torch.device("cuda", 0)
 NO_GPU = "there is no GPU: tests/standin/run -m pytest ... provides a stand-in"

@@ -54,6 +54,7 @@ REQUIRED = {
         _dispatch_get_registrations_for_dispatch_key _dispatch_has_backend_fallback
         _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
         _dispatch_tls_is_dispatch_key_excluded _dispatch_tls_is_dispatch_key_included
+        _functorch.get_unwrapped _functorch.is_batchedtensor
         _functorch.is_functorch_wrapped_tensor _has_storage _is_fwd_grad_enabled _is_tracing
         _len_torch_dispatch_stack _len_torch_function_stack _pop_torch_dispatch_stack
         _push_on_torch_dispatch_stack _will_engine_execute_node _VariableFunctions _nn""",

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_MANAGED = "a model is managed, or a graph of its is alive"
+_MANAGED = "a model is managed, or its autograd graph is alive"
 _ON_GPU = "a model is managed on a GPU"
 _STREAMED = "a weight is streamed"
 _RUN = "the script under `recoup run` runs"
@@ -38,9 +38,9 @@ TABLE = {
         _ON_GPU,
     ),
     "expandable segments": ("ordinary segments lose GiB to gaps", _ON_GPU),
-    "torch.nn.Parameter.data": ("a write through it moves no version counter", _STREAMED),
+    "torch.Tensor.data": ("a write through it moves no version counter", _STREAMED),
     "torch.nn.Parameter.__deepcopy__": ("the copy may not fit on the device", _STREAMED),
-    "torch.nn.Parameter.__new__": ("it refuses a weight that is fetched on a touch", _STREAMED),
+    "torch.nn.Parameter.__new__": ("it refuses the subclass of an unpinned weight", _STREAMED),
     "triton.runtime.jit.JITFunction.run": ("a kernel cannot reach an unpinned home", _STREAMED),
     "torch.distributed._broadcast_coalesced": ("DDP writes to weights from C++", _STREAMED),
     "torch.distributed.ProcessGroup.broadcast": ("so does DeepSpeed", _STREAMED),

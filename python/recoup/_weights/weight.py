@@ -188,7 +188,7 @@ def _home_behind(value: object) -> Home | None:
 def _wrap_tensors(changes: patches.Patches) -> None:
     """The deep copy of a model that is too large for the GPU needs homes too."""
     plain_copy: Any = nn.Parameter.__deepcopy__
-    changes.wrap("torch.nn.Parameter.data", _Data, owner=Tensor)
+    changes.wrap("torch.Tensor.data", _Data)
 
     def deep_copy(parameter: Tensor, memo: dict[int, object]) -> Tensor:
         copy: Tensor = plain_copy(parameter, memo)

@@ -292,9 +292,6 @@ RECOUP_API recoup_status recoup_tape_begin(recoup_client *client, const recoup_e
  * values that the tape knows. A value that is new to the tape is a source when it is saved. */
 RECOUP_API bool recoup_tape_wants_operations(const recoup_tape *tape);
 
-/* Whether it keeps all that it saves, as in plain training, by a plan that has been measured. */
-RECOUP_API bool recoup_tape_keeps_all(const recoup_tape *tape);
-
 /* Whether this call may end up being re-run as a whole. */
 RECOUP_API bool recoup_tape_may_rerun(const recoup_tape *tape);
 

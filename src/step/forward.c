@@ -97,8 +97,6 @@ recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry
 
 bool recoup_tape_wants_operations(const recoup_tape *call) { return call->tape.wants_operations; }
 
-bool recoup_tape_keeps_all(const recoup_tape *call) { return call->tape.is_untaped; }
-
 bool recoup_tape_may_rerun(const recoup_tape *call) { return call->tape.may_rerun; }
 
 bool recoup_tape_expects_rerun(const recoup_tape *call) { return call->tape.rerun; }

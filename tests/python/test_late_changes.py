@@ -113,7 +113,23 @@ def one_slot_filled_through_data(model, owner=None):
         block.base.register_forward_pre_hook(functools.partial(fill, master))
 
 
+def emptied_in_place(model):
+    """No weight moves, and no version counter. Only a checksum shows this."""
+
+    def fill(master, layer, _):
+        layer.weight.data.copy_(master)
+
+    def empty(layer, *_):
+        if torch._C._current_graph_task_id() < 0:
+            layer.weight.data.zero_()
+
+    for block in model.blocks:
+        block.base.register_forward_pre_hook(functools.partial(fill, block.base.weight.clone()))
+        block.base.register_forward_hook(empty)
+
+
 SWAPPERS = {
+    "in_place": emptied_in_place,
     "ring": lambda m: ring_of_parameters(m, lambda index: index % 2),
     "ring_with_other_slots": lambda m: ring_of_parameters(m, lambda index: (index + 1) % 2),
     "per_layer": lambda m: loaded_by_forward_hooks(
@@ -163,7 +179,7 @@ def test_a_slot_that_is_first_used_in_a_later_step_is_noticed(weights):
 
 
 @pytest.mark.parametrize("name", SWAPPERS)
-def test_a_swapper_may_begin_once_weights_are_no_longer_checksummed(name):
+def test_a_swapper_may_begin_after_the_plan_has_settled(name):
     def record_of(is_managed):
         model = Model()
         if is_managed:
@@ -172,22 +188,11 @@ def test_a_swapper_may_begin_once_weights_are_no_longer_checksummed(name):
         SWAPPERS[name](model)
         return train(model, model.loss, 4)
 
-    assert differences(record_of(True), record_of(False)) == []
-
-
-def launches_in_a_settled_step(model):
-    train(model, model.loss, 8)
-    model.zero_grad()
-    with standin.counting() as counted:
-        model.loss().backward()
-    return counted["launches"]
-
-
-@pytest.mark.standin
-def test_a_block_that_keeps_everything_takes_no_checksum_but_its_results():
-    recoup.apply(model := Model())
-    plain = launches_in_a_settled_step(Model(checkpoints=False))
-    assert launches_in_a_settled_step(model) == plain + DEPTH
+    if name == "in_place" and devices.current().type == "cuda":  # Its checksums are read late.
+        with pytest.raises(recoup.RecoupError, match="given other values since forward"):
+            record_of(True)
+    else:
+        assert differences(record_of(True), record_of(False)) == []
 
 
 @pytest.mark.standin
@@ -202,6 +207,22 @@ def test_comparisons_that_are_put_off_share_their_kernels(gpu):
         verdicts.read_before_backward()
     assert mismatches == ["changed"]
     assert counted["launches"] <= 10
+
+
+@pytest.mark.standin
+def test_comparisons_on_two_streams_do_not_race(gpu):
+    streams, mismatches = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    for number in range(6):
+        stream = streams[number % 2]
+        stream.wait_stream(streams[(number + 1) % 2])
+        with torch.cuda.stream(stream):
+            expected = torch.full((31,), number, device=gpu)
+            handler = functools.partial(mismatches.append, number)
+            comparison = verdicts.Comparison(expected, expected + (number == 2), handler)
+            verdicts.compare_before_backward(comparison)
+    torch.cuda.current_stream().wait_stream(stream)
+    verdicts.read_before_backward()
+    assert mismatches == [2]
 
 
 CHUNK, CACHE_TOKENS = 256, 8192

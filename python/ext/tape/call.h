@@ -93,12 +93,10 @@ typedef struct Call {
     int aside; /* while it is not 0, operations are the binding's own */
     bool is_recording, in_handler;
     bool wants_operations, may_rerun, retains, disagreed;
-    bool is_host;        /* its device's memory can be read without waiting */
-    bool checks;         /* what replays read from outside, by checksums */
-    bool checks_draws;   /* from a generator that other threads can reach */
-    bool checks_saves;   /* for writes in forward that nothing else would show */
-    bool trusts_weights; /* it takes no checksums of them */
-    bool doubts_weights; /* one of them has moved since forward, or a swapper has begun */
+    bool is_host;      /* its device's memory can be read without waiting */
+    bool checks;       /* what replays read from outside, by checksums */
+    bool checks_draws; /* from a generator that other threads can reach */
+    bool checks_saves; /* for writes in forward that nothing else would show */
     bool verifies, audits, knows_raw_writes, notes_saved, asks_about_weights;
     bool falls_back; /* all of its tickets will be served by `fall_back` */
     bool writes_whole_argument, has_atomics;

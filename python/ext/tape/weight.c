@@ -107,7 +107,7 @@ static int back_up(Call *call, weight *self) {
 }
 
 static int take_checksum(Call *call, weight *self) {
-    if (self->checksum || !call->checks || call->trusts_weights) return 0;
+    if (self->checksum || !call->checks) return 0;
     PyObject *data = plain_data(self);
     self->checksum = data ? checksum_of_elements(call, data) : NULL;
     Py_XDECREF(data);
@@ -153,8 +153,7 @@ int weights_find_state(Call *call) {
 /* Raises unless `data` has the values that forward read. */
 static int check_values(Call *call, const weight *self, PyObject *data, bool is_written) {
     const char *what = is_written ? "written weight" : "changed weight";
-    /* Without a checksum only a re-run can tell, by its result. Plain training would go on. */
-    int same = !is_written && !(call->trusts_weights ? call->standby != NULL : call->checks);
+    int same = !is_written && !call->checks;
     if (self->checksum)
         same = checksums_match(call, self->checksum, checksum_of_elements(call, data), what);
     if (same) return same < 0 ? -1 : 0;
@@ -172,12 +171,7 @@ static PyObject *find_data(Call *call, const weight *self, bool *has_moved) {
     if (in_place == 0)
         data = METHOD(call, find_weight, self->parameter, layout->dtype, self->device, layout->size,
                       layout->stride);
-    if (data && (*has_moved || is_written) && !call->doubts_weights) {
-        call->doubts_weights = true;
-        if (take_nothing(METHOD0(call, note_moved_weight)) < 0) Py_CLEAR(data);
-    }
-    bool is_in_doubt = *has_moved || is_written || self->checksum ||
-                       (call->trusts_weights && call->doubts_weights);
+    bool is_in_doubt = *has_moved || is_written || self->checksum;
     if (data && is_in_doubt && check_values(call, self, data, is_written) < 0) Py_CLEAR(data);
     return data;
 }

@@ -239,21 +239,6 @@ static PyObject *run_again(PyObject *object, PyObject *function) {
     return result;
 }
 
-/* Takes no checksums of weights if the call keeps all that it saves. Returns whether it does. */
-static PyObject *trust_weights(PyObject *object, PyObject *unused) {
-    (void)unused;
-    Call *self = (Call *)object;
-    if (check_recording(self) < 0) return NULL;
-    self->trusts_weights = recoup_tape_keeps_all(self->tape);
-    return PyBool_FromLong(self->trusts_weights);
-}
-
-static PyObject *doubt_weights(PyObject *object, PyObject *unused) {
-    (void)unused;
-    ((Call *)object)->doubts_weights = true;
-    Py_RETURN_NONE;
-}
-
 static PyObject *takes_operations(PyObject *object, PyObject *unused) {
     (void)unused;
     return PyBool_FromLong(call_takes_operations((Call *)object));
@@ -469,8 +454,6 @@ int add_call_type(PyObject *module) {
         {"record_function", record_function, METH_VARARGS, NULL},
         {"run_again", run_again, METH_O, NULL},
         {"takes_operations", takes_operations, METH_NOARGS, NULL},
-        {"trust_weights", trust_weights, METH_NOARGS, NULL},
-        {"doubt_weights", doubt_weights, METH_NOARGS, NULL},
         {"owns", owns, METH_O, NULL},
         {"checksum", checksum, METH_O, NULL},
         {"storage_checksum", storage_checksum, METH_O, NULL},

@@ -99,8 +99,6 @@ class Call(_engine.Call):
         #: Whether PyTorch would re-run it: a checkpoint is around the call, or inside it.
         self.is_checkpointed = self.holds_checkpoint = False
         self.holds_library = self.expects_no_extension = False
-        #: Whether it takes no checksums of its weights.
-        self.trusts_weights = False
         self.input_bytes = 0
         self._habits = habits
         self._vote = vote
@@ -338,8 +336,6 @@ class Call(_engine.Call):
         self.device.end_step_after_backward()
         if self.streamed is not None:
             self.streamed.bring()
-        if self.trusts_weights and self.audits.is_wary:
-            self.doubt_weights()
         if not self._checks.is_tape_complete() and not self.discard_tape():
             raise messages.late_error(self.owner.title, "written argument")
         self._checks.hand_in()
@@ -354,12 +350,6 @@ class Call(_engine.Call):
         if self.settings.have_changed():
             guards += (self.settings.imposed,)
         return guards + private.guards_against_vmap()
-
-    @private.untraced
-    def note_moved_weight(self) -> None:
-        self._habits.has_moved_weights = True
-        if self.trusts_weights:
-            self.audits.be_wary()
 
     @private.untraced
     def find_weight(self, *description: Any) -> Tensor:
@@ -415,9 +405,8 @@ class Call(_engine.Call):
                 if cause is None:
                     raise
                 continue
-            # The next call may need no re-run: the engine copies a value that it has once lost,
-            # and weights that were trusted get checksums.
-            if cause is not None and problem != "lost" and not self.trusts_weights:
+            # The engine copies a value that it has once lost, so the next call needs no re-run.
+            if cause is not None and problem != "lost":
                 self._habits.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
             self._habits.way = way

@@ -26,7 +26,5 @@ class Habits:
     weight_places: int | None = None
     #: For how many more calls its weights count as being swapped all the time.
     swapping_calls: int = 0
-    #: Backward has found one of its weights moved or written to.
-    has_moved_weights: bool = False
     #: A comparison that was put off has failed, so from now on all are made at once.
     is_suspect: bool = False

@@ -175,13 +175,12 @@ class Recorder:
         # A frozen block on constant inputs saves nothing, so no plan should count on holding those.
         may_save = module is None or any(t.requires_grad for t in (*tensors, *parameters))
         own = _own_tensors(arguments, tensors, device) if standby is not None and may_save else []
-        streamed = [] if call.streamed is None else call.streamed.tensors()
-        weights = [*weights, *streamed]
+        if call.streamed is not None:
+            weights = [*weights, *call.streamed.tensors()]
         notes_saved = call.again is not None and call.verifies
         asks = bool(self._habits.nested_units) or module is None
         places = call.add_inputs(tensors, device.arguments, buffers, weights, notes_saved, asks)
         self._note_weight_places(places)
-        call.trusts_weights = not streamed and self._has_steady_weights() and call.trust_weights()
         if standby is not None:
             standby.watch(call, tensors, own)
         call.prepare(tensors, standby)
@@ -194,11 +193,6 @@ class Recorder:
             self._audits.be_wary()
         habits.weight_places = places
         habits.swapping_calls = _SWAPPING_CALLS if have_moved else max(habits.swapping_calls - 1, 0)
-
-    def _has_steady_weights(self) -> bool:
-        habits, audits = self._habits, self._audits
-        is_in_doubt = habits.swapping_calls or habits.has_moved_weights or habits.is_suspect
-        return not (is_in_doubt or audits.is_wary or audits.verify == "always")
 
     def _begin_tape(
         self,

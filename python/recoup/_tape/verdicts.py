@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import threading
 from collections.abc import Callable
@@ -58,11 +59,14 @@ class _Verdicts:
             or self._stream.cuda_stream != private.cuda_stream()(expected.get_device())
         ):
             self._compare_batches()
-            self._stream = torch.cuda.current_stream(expected.device)
+            earlier, self._stream = self._stream, torch.cuda.current_stream(expected.device)
+            if earlier is not None:  # The program's own waits came before these kernels.
+                self._stream.wait_stream(earlier)
         self._batches[on_mismatch, expected.dtype, found.device].append(comparison)
         self._waiting += 1
         if self._waiting >= _MOST_WAITING:
-            self._compare_batches()
+            with contextlib.suppress(torch.OutOfMemoryError):  # They can wait until there is room.
+                self._compare_batches()
 
     def _compare_batches(self) -> None:
         with private.no_dispatch(), torch.cuda.stream(self._stream):

@@ -50,6 +50,9 @@ RECOUP_API recoup_status recoup_home_pin(int device, size_t bytes, recoup_home *
 RECOUP_API recoup_status recoup_home_map(recoup_weight_file *file, uint64_t offset, size_t bytes,
                                          recoup_home **home);
 
+/* Maps the same bytes of the file again. Only what has been written to the home takes memory. */
+RECOUP_API recoup_status recoup_home_copy(const recoup_home *home, recoup_home **copy);
+
 /* Adds a copy of `data` to a file from recoup_weight_file_new. RECOUP_FULL if it cannot grow. */
 RECOUP_API recoup_status recoup_home_write(recoup_weight_file *file, const void *data, size_t bytes,
                                            recoup_home **home);

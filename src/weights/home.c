@@ -127,7 +127,7 @@ recoup_status recoup_home_map(recoup_weight_file *file, uint64_t offset, size_t 
     return finish(map(*home, file, offset - (*home)->lead_bytes), home);
 }
 
-recoup_status rc_home_copy(const recoup_home *home, recoup_home **copy) {
+recoup_status recoup_home_copy(const recoup_home *home, recoup_home **copy) {
     *copy = NULL;
     if (home->kind != RC_HOME_FILED) return rc_fail(RECOUP_INVALID, "this home is not in a file");
     RC_TRY(recoup_home_map(home->file, home->offset + home->lead_bytes, home->bytes, copy));

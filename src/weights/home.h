@@ -34,9 +34,6 @@ recoup_home *rc_home_retain(recoup_home *home);
 /* With the rest of its first and last page, if it is in a file. */
 size_t rc_home_padded_bytes(const recoup_home *home);
 
-/* Maps the same bytes of the file again. Only what has been written to the home takes memory. */
-recoup_status rc_home_copy(const recoup_home *home, recoup_home **copy);
-
 size_t rc_home_piece_count(const recoup_home *home);
 rc_piece rc_home_piece(const recoup_home *home, size_t index);
 

@@ -1,8 +1,6 @@
 /* The Python face of weights' files and homes. Whatever may wait runs without the GIL. */
 #include "ext/types/weights.h"
 
-#include "weights/home.h"
-
 typedef struct WeightFile {
     PyObject_HEAD recoup_weight_file *file;
 } WeightFile;
@@ -113,7 +111,7 @@ static PyObject *home_address(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 
 static PyObject *home_copy(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     recoup_home *copy = NULL;
-    recoup_status status = rc_home_copy(((Home *)self)->home, &copy);
+    recoup_status status = recoup_home_copy(((Home *)self)->home, &copy);
     return wrap_home(status, copy);
 }
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from support.gpu import expecting_problems, leaving_free, standin
+from support.gpu import expecting_problems, leaving_free, run_on_standin, standin
 
 pytestmark = pytest.mark.standin
 
@@ -100,6 +100,77 @@ def test_sizes_that_depend_on_values():
     with standin.counting() as counted:
         assert x[x > 6].tolist() == [7, 8]
     assert counted["syncs_stream"] == 2
+
+
+def shown_as_cuda(pinned):
+    address, device = pinned.data_ptr(), torch.device("cuda", 0)
+    storage = torch._C._construct_storage_from_data_pointer(address, device, pinned.nbytes)
+    return torch.empty(0, device=device).set_(storage)
+
+
+def fused_sgd(weight, gradient):
+    options = {"weight_decay": 0, "momentum": 0, "lr": 1, "dampening": 0}
+    flags = {"nesterov": False, "maximize": False, "is_first_step": False}
+    torch._fused_sgd_([weight], [gradient], [], **options, **flags)
+
+
+@pytest.mark.parametrize(
+    ("work", "crossings"),
+    [
+        pytest.param(lambda a, b, card: card.mul_(2), 0, id="on_the_card"),
+        pytest.param(lambda a, b, card: a.norm(), 1, id="read"),
+        pytest.param(lambda a, b, card: a.zero_(), 1, id="write"),
+        pytest.param(lambda a, b, card: a.mul_(2), 1, id="both_directions_at_once"),
+        pytest.param(lambda a, b, card: a.add_(b), 2, id="two_reads"),
+        pytest.param(lambda a, b, card: torch.add(a, card, out=b), 1, id="out"),
+        pytest.param(lambda a, b, card: torch._foreach_zero_([a, b]), 2, id="foreach_write"),
+        pytest.param(lambda a, b, card: torch._foreach_mul_([a, b], 2), 2, id="foreach"),
+        pytest.param(lambda a, b, card: fused_sgd(a, b), 2, id="fused"),
+        pytest.param(lambda a, b, card: a.copy_(card, non_blocking=True), 1, id="copy_out"),
+        pytest.param(lambda a, b, card: card.copy_(a, non_blocking=True), 1, id="copy_in"),
+        pytest.param(lambda a, b, card: a[::2].copy_(card[::2]), 0.5, id="strided_copy"),
+    ],
+)
+def test_kernel_on_pinned_memory_runs_at_the_rate_of_the_link(work, crossings):
+    def seconds_of(work):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    pinned = [torch.zeros(2**22, device="cpu", pin_memory=True) for _ in range(2)]
+    tensors = (*map(shown_as_cuda, pinned), torch.zeros(2**22, device="cuda"))
+    work(*tensors)  # It may have to allocate.
+    link_seconds = seconds_of(lambda: tensors[2].copy_(pinned[0], non_blocking=True))
+    assert seconds_of(lambda: work(*tensors)) / link_seconds == pytest.approx(crossings, abs=0.15)
+
+
+def test_hollow_pinned_memory_takes_no_ram():
+    program = """if True:
+        import re, torch
+
+        def resident_bytes():
+            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+        card, side = torch.zeros(2**27, device="cuda"), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        before_bytes = resident_bytes()
+        homes = [torch.empty_like(card, device="cpu", pin_memory=True) for _ in range(4)]
+        for home in homes:
+            view = torch._C._construct_storage_from_data_pointer
+            shown = card.new_empty(0).set_(view(home.data_ptr(), card.device, home.nbytes))
+            with torch.cuda.stream(side):
+                for each in (home, shown):
+                    each.copy_(card, non_blocking=True)
+                    card.copy_(each, non_blocking=True)
+                torch._foreach_mul_([shown.zero_().add_(card)], 2)
+        torch.cuda.synchronize()
+        assert resident_bytes() - before_bytes < card.nbytes / 4
+    """
+    done = run_on_standin("--hollow", "-c", program)
+    assert done.returncode == 0, done.stderr
 
 
 def test_captured_graph_replays():

@@ -9,6 +9,8 @@
 inline thread_local int current_device;
 // How many operators the thread is inside.
 inline thread_local int depth;
+// What the copies across the link have taken inside the outermost of those operators.
+inline thread_local double copied_seconds;
 inline thread_local cudaError_t last_error;
 inline thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 // The driver's calls need a context. The runtime's make one current by themselves.

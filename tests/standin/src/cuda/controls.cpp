@@ -11,7 +11,7 @@ bool standin::is_pinned(const void *address) {
     return range_of(m.pinned, address);
 }
 void standin::enter_operator() {
-    depth++;
+    if (!depth++) copied_seconds = 0;
     is_program_thread = true;
 }
 void standin::leave_operator() { depth--; }
@@ -29,10 +29,13 @@ void standin::touch(CUstream_st *stream, const void *address, size_t bytes, bool
     m.touch(resolve(stream), address, bytes, writes, who);
 }
 
-void standin::spend(CUstream_st *stream, double flops, bool is_half, double bytes) {
+void standin::spend(CUstream_st *stream, double flops, bool is_half, Traffic bytes) {
     LOCKED;
+    // Each direction of the link has its own lanes. What PyTorch has left to a copy is paid for.
     double seconds = std::max({flops / (is_half ? m.card.half_flops : m.card.fp32_flops),
-                               bytes / m.card.memory_rate, LEAST_KERNEL_SECONDS});
+                               bytes.within / m.card.memory_rate,
+                               std::max(bytes.in, bytes.out) / m.card.link_rate});
+    seconds = std::max(seconds - copied_seconds, LEAST_KERNEL_SECONDS);
     m.counters["kernel_seconds"] += seconds;
     m.counters["operators"]++;
     m.counters["flops"] += flops;

@@ -16,6 +16,7 @@ cudaError_t copy(void *to, const void *from, size_t bytes, cudaStream_t handle) 
         LINK_LATENCY_SECONDS + bytes / (is_pageable ? PAGEABLE_RATE : m.card.link_rate);
     m.counters[is_in ? "bytes_in" : is_out ? "bytes_out" : "bytes_within"] += bytes;
     m.counters["copies"]++;
+    if (host) copied_seconds += seconds;
     m.enqueue(stream, host ? seconds : depth ? 0 : 2 * bytes / m.card.memory_rate);
     m.launch(stream);
     if (!is_in || !is_pageable) m.touch(stream, from, bytes, false, who);

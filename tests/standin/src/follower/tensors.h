@@ -27,10 +27,13 @@ template <class Change> c10::IValue map_tensors(const c10::IValue &value, Change
 inline char *address_of(const Tensor &t) {
     return (char *)t.storage().data() + t.storage_offset() * t.itemsize();
 }
-// A CUDA tensor may show host memory, but a kernel reaches that only if it is pinned.
+inline bool shows_host_memory(const Tensor &t) {
+    if (!t.is_cuda() || !t.numel() || !t.has_storage() || !t.storage().data()) return false;
+    return standin::contents(address_of(t)) == address_of(t);
+}
+// A kernel reaches host memory only if it is pinned.
 inline bool is_reachable(const Tensor &t) {
-    if (!t.is_cuda() || !t.numel() || !t.has_storage() || !t.storage().data()) return true;
-    return standin::contents(address_of(t)) != address_of(t) || standin::is_pinned(address_of(t));
+    return !shows_host_memory(t) || standin::is_pinned(address_of(t));
 }
 inline bool is_hollow(const Tensor &t) {
     return t.is_cuda() && t.storage().nbytes() > standin::value_limit();

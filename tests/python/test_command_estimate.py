@@ -91,6 +91,15 @@ def test_the_answer_comes_first_with_a_line_that_apply_takes(config):
     assert tight["answer"].endswith('recoup.apply(model, device="cuda", budget="4.5GiB")')
 
 
+def test_a_full_fine_tune_beyond_the_card_is_told_where_everything_lies(config):
+    job = ("--model", config(**WIDE), *SMALL_CLIP, "--no-longest", "--gpu", "3060-8GB")
+    verdict, homes, line, *rest = output_of("estimate", *job).splitlines()
+    assert verdict.startswith("It fits") and "a step with its update takes" in verdict
+    assert homes.endswith("of trained weights, 5.2 GiB of gradients, 11.4 GiB of optimizer state.")
+    assert line.endswith('recoup.apply(model, device="cuda")')
+    assert any(each.startswith("They include clipping and the update: ") for each in rest)
+
+
 @pytest.mark.parametrize("argv", ["--lora 8", "--lora 8 --gpu 3060-5GB --size 480p", "--ranks 2"])
 def test_a_job_has_one_floor_whichever_command_gives_it(argv, config, tmp_path):
     path = tmp_path / "profile.json"
@@ -141,7 +150,14 @@ def test_a_drive_takes_the_weights_that_ram_has_no_room_for(config):
             "--lora 8 --size 64x64 --frames 1 --gpu 3060-4GB --ram 2GiB",
             {"--quantize", "--ram", "--disk", "--gpu"},
         ),
-        ("--size 64x64 --frames 1 --gpu 3090-21GB", {"--optimizer", "--ranks", "--lora", "--gpu"}),
+        (
+            "--size 64x64 --frames 1 --gpu 3090-21GB --trained keep",
+            {"--optimizer", "--step-in-backward", "--ranks", "--lora", "--trained", "--gpu"},
+        ),
+        (
+            "--size 64x64 --frames 1 --gpu 3060-8GB --ram 24GiB",
+            {"--optimizer", "--step-in-backward", "--lora", "--ram", "--gpu"},
+        ),
     ],
 )
 def test_what_is_advised_in_place_of_a_job_that_does_not_fit_does(argv, flags, config):
@@ -215,6 +231,8 @@ def test_a_wrong_config_is_refused(settings, cause, config):
         (["--lora", "-1"], "must be a rank"),
         (["--lora", "4", "--lora-targets", "to_q,to_kk"], "'to_kk' matches no layer"),
         (["--quantize", "nf4"], "Add --lora"),
+        (["--weights", "stream"], "give --trained stream"),
+        (["--step-in-backward", "--ranks", "2"], "keeps no gradients"),
         (["--adapter", "dora"], "Add --lora"),
         (["--adapter", "loha", "--lora", "4"], "Choose from: lora"),
         (["--quantize", "int3", "--lora", "4"], "Choose from: fp8"),

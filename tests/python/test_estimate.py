@@ -16,7 +16,7 @@ from support.memory import usage_of
 from support.small_transformer import WIDTH, Transformer, tokens, train
 
 CPU = torch.device("cpu")
-LONG = 2**16
+LONG, GIB = 2**16, 2**30
 
 
 def weightless(layers=4):
@@ -132,6 +132,86 @@ def test_accumulated_gradients_are_held_at_the_peak():
     fresh, accumulating = estimate(), estimate(accumulate=True)
     more_bytes = accumulating.policies["none"].peak_bytes - fresh.policies["none"].peak_bytes
     assert more_bytes == pytest.approx(fresh.gradients_bytes, rel=0.25)
+
+
+def wide():
+    """Eight blocks of 128 MiB each."""
+    with torch.device("meta"):
+        return nn.Sequential(
+            *(nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(8))) for _ in range(8))
+        )
+
+
+def in_full(**options):
+    model = wide()
+    inputs = torch.empty(1024, 2048, device="meta")
+    return recoup.estimate(model, inputs, gpu="rtx-4090", blocks=list(model), **options)
+
+
+def test_state_goes_to_ram_first_and_only_as_far_as_the_budget_asks():
+    roomy = in_full()
+    assert not any(roomy.trained_in_ram.values()) and roomy.update_seconds == 0
+    some, more = (in_full(budget=budget) for budget in ("5GiB", "4.5GiB"))
+    for each in (some, more):
+        weights_bytes, gradients_bytes, state_bytes = each.trained_in_ram.values()
+        assert weights_bytes == gradients_bytes == 0 < state_bytes < each.optimizer_bytes
+        assert each.policies["auto"].fits and each.policies["auto"].peak_bytes <= each.budget_bytes
+    added_bytes = more.trained_in_ram["optimizer_bytes"] - some.trained_in_ram["optimizer_bytes"]
+    assert added_bytes == pytest.approx(GIB / 2, rel=0.1)
+    assert not in_full(budget="5GiB", trained="keep").policies["auto"].fits
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_all_gradients_and_state_go_to_ram_before_any_weight(accumulate):
+    tight, tighter = (in_full(budget=budget, accumulate=accumulate) for budget in ("3GiB", "2GiB"))
+    for each in (tight, tighter):
+        assert each.trained_in_ram["optimizer_bytes"] == each.optimizer_bytes
+        assert each.trained_in_ram["gradients_bytes"] == pytest.approx(GIB, rel=0.01)
+        assert each.policies["auto"].fits and each.policies["auto"].peak_bytes <= each.budget_bytes
+        assert each.policies["auto"].host_bytes >= sum(each.trained_in_ram.values())
+    assert tight.trained_in_ram["weights_bytes"] == 0 < tighter.trained_in_ram["weights_bytes"]
+    assert "Add: recoup" in str(tight) and 'device="cuda"' in str(tighter)
+
+
+def test_the_floor_with_trained_weights_in_ram_is_the_least_budget_that_fits():
+    floor_bytes = in_full().floor_bytes
+    assert floor_bytes < 2 * GIB < in_full(trained="keep").floor_bytes
+    assert in_full(budget=floor_bytes).policies["auto"].fits
+    assert not in_full(budget=floor_bytes - 2**24).policies["auto"].fits
+
+
+@pytest.mark.parametrize(
+    ("options", "crossings"),
+    [
+        ({}, 2 + 4),  # Clipping's two passes; then weights, gradients and two moments come in.
+        ({"optimizer": "adafactor"}, 2 + 2),
+        ({"optimizer": "sgd", "step_in_backward": True}, 1),
+    ],
+)
+def test_the_update_crosses_the_link(options, crossings):
+    streamed, kept = (in_full(trained=trained, **options) for trained in ("stream", "keep"))
+    assert streamed.update_seconds == pytest.approx(crossings * GIB / 24e9, rel=0.1)
+    auto = streamed.policies["auto"]
+    assert auto.seconds > kept.policies["none"].seconds + streamed.update_seconds
+    # The rival updates too, on the card.
+    rival_seconds = streamed.policies["full"].seconds - kept.policies["full"].seconds
+    assert 0 < rival_seconds < streamed.update_seconds / 5
+    assert 'recoup.apply(model, device="cuda", trained="stream")' in str(streamed)
+
+
+def test_stepping_in_backward_keeps_no_gradients():
+    usual, early = (in_full(optimizer="sgd", step_in_backward=each) for each in (False, True))
+    saved_bytes = usual.policies["full"].peak_bytes - early.policies["full"].peak_bytes
+    assert early.gradients_bytes == 0
+    assert 0.8 * usual.gradients_bytes < saved_bytes < usual.gradients_bytes
+
+
+@pytest.mark.parametrize("trained", ["auto", "stream"])
+def test_a_refusal_names_the_ram_that_trained_weights_lack(trained):
+    for room in ({"host_budget": "3.5GiB"}, {"ram": "8GiB"}):
+        result = in_full(budget="2GiB", trained=trained, **room)
+        assert not result.policies["auto"].fits and "need 4.0 GiB of RAM" in str(result)
+    assert in_full(budget="2GiB", trained=trained, ram="10GiB").policies["auto"].fits
 
 
 def test_a_plan_that_replays_pays_for_reading_frozen_weights_twice():
@@ -252,6 +332,9 @@ def test_its_profile_gives_the_same_plans(tmp_path):
         ({"gpu": "h1000"}, "Choose from: rtx-3090"),
         ({"budget": 0.5}, "ambiguous"),
         ({"optimizer": "lamb"}, "Choose from: adamw"),
+        ({"trained": "swap"}, "Choose from: keep"),
+        ({"trained": "stream", "ranks": 2}, "only for one GPU"),
+        ({"step_in_backward": True, "accumulate": True}, "keeps no gradients"),
         ({"ranks": 0}, "ranks=0"),
         ({"autocast": "bf16"}, "must be torch.bfloat16"),
         ({"loss": lambda output: output}, "must be one number"),

@@ -82,12 +82,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--quantize", help=f"the frozen linear layers of the blocks: {', '.join(FORMATS)}")
     add("--weights", default="auto", help="frozen ones: auto (default), keep or stream")
+    add(
+        "--trained",
+        default="auto",
+        help="trained ones, their gradients and optimizer state: auto (default), keep or stream",
+    )
     add("--dtype", default="bf16", help="of weights and autocast: bf16 (default), fp16 or fp32")
     add("--master-weights", action="store_true", help="keep all trained weights in fp32")
     add("--optimizer", default="adamw", help=f"{', '.join(OPTIMIZERS)} (default: adamw)")
     add("--ranks", "--fsdp-ranks", type=int, default=1, metavar="N", help="shard over N GPUs")
     add("--both-experts", action="store_true", help="two such models take turns, as in Wan 2.2")
     add("--accumulate", action="store_true", help="gradients are accumulated over steps")
+    add(
+        "--step-in-backward",
+        action="store_true",
+        help="each parameter is updated as soon as it has its gradient",
+    )
     add("--budget", default="auto", help="such as 70GiB, +20GiB or 90%% (default: all of the GPU)")
     _replanning.add_policy_arguments(parser)
 
@@ -185,10 +195,12 @@ def training_of(args: argparse.Namespace) -> Training:
         disk_bytes=disk_bytes,
         disk_rate=disk_rate,
         weights=parse_choice("--weights", args.weights, WEIGHTS),
+        trained=parse_choice("--trained", args.trained, WEIGHTS),
         quantize=parse_quantize(args.quantize),
         optimizer=parse_optimizer(args.optimizer),
         ranks=parse_ranks(args.ranks),
         accumulate=args.accumulate,
+        step_in_backward=args.step_in_backward,
         experts=1 + args.both_experts,
         autocast=None if _dtype(args) == torch.float32 else _dtype(args),
         gaps=allocator.gaps_on(machine, may_expand=not args.no_expandable_segments),
@@ -198,7 +210,8 @@ def training_of(args: argparse.Namespace) -> Training:
         raise ArgumentError(f"{flag} needs a rank. Add --lora 32, say.")
     if not args.lora and (training.quantize or training.weights == "stream"):
         flag = "--quantize" if training.quantize else "--weights stream"
-        raise ArgumentError(f"{flag} is for frozen weights. Add --lora 32, say.")
+        other = "" if training.quantize else " For trained ones, give --trained stream."
+        raise ArgumentError(f"{flag} is for frozen weights. Add --lora 32, say.{other}")
     return training
 
 
@@ -306,6 +319,7 @@ def _describe_training(args: argparse.Namespace, training: Training) -> str:
     parts += [f"frozen weights in {training.quantize}"] * (training.quantize is not None)
     parts += ["both experts"] * args.both_experts
     parts += ["accumulating gradients"] * training.accumulate
+    parts += ["stepping in backward"] * training.step_in_backward
     parts += [f"each of {training.ranks} FSDP ranks"] * (training.ranks > 1)
     return ", ".join(parts)
 

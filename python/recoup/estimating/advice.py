@@ -7,33 +7,57 @@ from collections.abc import Mapping
 from ..profiles import compare
 from ..profiles.compare import Outcome
 from ..settings import Budget, format_bytes
-from .machines import PINNED_SHARE
-from .traced import Training
+from .machines import ram_bytes_of
+from .traced import Away, Training
 
 
 def answer(
     policies: Mapping[str, Outcome],
     training: Training,
     budget: Budget,
-    floor: Budget,
     disk_bytes: int,
+    away: Away | None,
 ) -> str:
-    """`budget` is a stated one."""
-    auto, full, machine = policies["auto"], policies["full"], training.machine
-    place = machine.name if machine.name.startswith("this ") else f"the {machine.name}"
-    if training.budget.kind not in ("auto", "min"):
-        place = f"{budget} of {place}"
-    if not auto.fits:
-        needed = format_bytes(auto.peak_bytes) if budget.kind == "min" else None
-        return f"It does not fit {place}: it needs {needed or compare.format_floor(floor)}."
+    """For a job that fits. `budget` is a stated one."""
+    auto, full = policies["auto"], policies["full"]
     cost = compare.describe_gain(auto.seconds, full.seconds)
     unless = " with streamed weights" if full.streamed_bytes else ""
     unless += "" if full.fits else ", which does not fit"
     on_disk = f" and {format_bytes(disk_bytes)} of the drive" if disk_bytes else ""
+    step = "a step" if away is None else "a step with its update"
     return (
-        f"It fits {place}{_host_use(auto, training)}{on_disk}, and a step takes {cost} full "
-        f"checkpointing{unless}.\n{_how(auto, training, disk_bytes)}"
+        f"It fits {_place(training, budget)}{_host_use(auto, training)}{on_disk}, and {step} takes "
+        f"{cost} full checkpointing{unless}.\n{_homes(away)}{_how(auto, training, disk_bytes)}"
     )
+
+
+def refusal(
+    auto: Outcome, training: Training, budget: Budget, floor: Budget, unmet_ram_bytes: int
+) -> str:
+    needed = format_bytes(auto.peak_bytes) if budget.kind == "min" else compare.format_floor(floor)
+    verdict = f"It does not fit {_place(training, budget)}"
+    verdict += "." if unmet_ram_bytes and training.trained == "stream" else f": it needs {needed}."
+    if not unmet_ram_bytes:
+        return verdict
+    return (
+        f"{verdict} The trained weights, with any gradients and optimizer state, need "
+        f"{format_bytes(unmet_ram_bytes)} of RAM to leave the GPU, and may take only "
+        f"{format_bytes(training.home_room_bytes)}."
+    )
+
+
+def _place(training: Training, budget: Budget) -> str:
+    name = training.machine.name
+    place = name if name.startswith("this ") else f"the {name}"
+    return place if training.budget.kind in ("auto", "min") else f"{budget} of {place}"
+
+
+def _homes(away: Away | None) -> str:
+    names = ("trained weights", "gradients", "optimizer state")
+    parts = [
+        f"{format_bytes(n)} of {name}" for name, n in zip(names, away or (), strict=False) if n
+    ]
+    return f"In RAM: {', '.join(parts)}.\n" if parts else ""
 
 
 def _host_use(auto: Outcome, training: Training) -> str:
@@ -43,7 +67,7 @@ def _host_use(auto: Outcome, training: Training) -> str:
         return " with nothing offloaded to RAM"
     if training.host_budget is not None:
         return f" with {format_bytes(auto.host_bytes)} of RAM"
-    ram_bytes = training.machine.offload_capacity_bytes / PINNED_SHARE
+    ram_bytes = ram_bytes_of(training.machine)
     return f" with {format_bytes(auto.host_bytes)} of the {format_bytes(ram_bytes)} of RAM"
 
 
@@ -53,6 +77,8 @@ def _how(auto: Outcome, training: Training, disk_bytes: int) -> str:
         options["device"] = "cuda"
     if training.weights != "auto":
         options["weights"] = training.weights
+    if training.trained != "auto":
+        options["trained"] = training.trained
     if training.budget.kind != "auto":
         options["budget"] = _typed(training.budget)
     if training.host_budget is not None:

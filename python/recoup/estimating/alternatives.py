@@ -21,6 +21,7 @@ _DISK_GIB = (100, 200, 500, 1000)
 #: Of each side. Two thirds takes 720p to 480p.
 _SCALES = (3 / 4, 2 / 3, 1 / 2, 1 / 3)
 _RANKS = 8
+_LEAN_OPTIMIZERS = ("adamw_8bit", "adafactor")
 
 
 def on_other_machines(job: Job) -> Iterator[str]:
@@ -32,6 +33,8 @@ def on_other_machines(job: Job) -> Iterator[str]:
 
     if training.weights != "auto" and fits(weights="auto"):
         yield "--weights auto"
+    if training.trained != "auto" and fits(trained="auto"):
+        yield "--trained auto"
     if training.budget.kind != "auto" and fits(budget=Budget("auto")):
         yield "--budget auto"
     if not training.machine.is_gpu:
@@ -62,9 +65,9 @@ def with_other_steps(job: Job, with_lora: Callable[[], VideoModel] | None) -> It
     if with_lora is None:
         yield from _quantized(job)
         return
-    if job.training.optimizer.startswith("adamw") and _fits(job, optimizer="adamw_8bit"):
-        yield "--optimizer adamw_8bit"
-    if job.training.ranks < _RANKS and _fits(job, ranks=_RANKS):
+    yield from _leaner_updates(job)
+    may_shard = not job.training.step_in_backward and job.training.trained != "stream"
+    if may_shard and job.training.ranks < _RANKS and _fits(job, ranks=_RANKS):
         yield f"--ranks {_RANKS}"
     try:
         adapted = dataclasses.replace(job, model=with_lora())
@@ -82,6 +85,23 @@ def _changed(job: Job, **changes: Any) -> Job:
 
 def _fits(job: Job, **changes: Any) -> bool:
     return _changed(job, **changes).traced.fits
+
+
+def _leaner_updates(job: Job) -> Iterator[str]:
+    """Stepping in backward goes with another optimizer only where neither is enough alone."""
+    training = job.training
+    leaner = _LEAN_OPTIMIZERS if training.optimizer.startswith("adamw") else ()
+    names = [name for name in leaner if name != training.optimizer]
+    enough = [name for name in names if _fits(job, optimizer=name)]
+    yield from (f"--optimizer {name}" for name in enough)
+    if not training.adds_gradients or training.ranks > 1:
+        return
+    if _fits(job, step_in_backward=True):
+        yield "--step-in-backward"
+        return
+    for name in names:
+        if name not in enough and _fits(job, optimizer=name, step_in_backward=True):
+            yield f"--optimizer {name} --step-in-backward"
 
 
 def _quantized(job: Job) -> Iterator[str]:

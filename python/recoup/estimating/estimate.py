@@ -29,7 +29,7 @@ from ..settings import (
 from . import advice, allocator, machines
 from .probe import this_cpu
 from .quantized import FORMAT_ALIASES, FORMATS
-from .traced import Trace, Training, links_of
+from .traced import Away, Trace, Training, links_of
 from .weights import OPTIMIZER_ALIASES, OPTIMIZERS
 
 _MOST_RANKS = 2**20
@@ -56,10 +56,16 @@ class Estimate:
     floor_bytes: int
     #: What "auto" takes of a GPU's drive. A policy's `host_bytes` are then those in RAM.
     disk_bytes: int
+    #: What "auto" holds in RAM of the trained weights, their gradients and their optimizer state.
+    trained_in_ram: dict[str, int]
+    #: What clipping and the optimizer then add to its step. With all on the device, 0: not counted.
+    update_seconds: float
     policies: dict[str, Outcome]
-    #: With the weights planned if that lowers the floor, so that it serves any budget.
+    #: With the weights planned if that lowers the floor, and the gradients and state as placed.
     _profile: Profile = field(repr=False, compare=False)
     _training: Training = field(repr=False, compare=False)
+    #: What all of those three would take of the RAM, if that has too little room. Otherwise 0.
+    _unmet_ram_bytes: int = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """As `recoup estimate --json` prints it."""
@@ -75,9 +81,11 @@ class Estimate:
         profiles.save(self._profile, path)
 
     def _answer(self) -> str:
-        return advice.answer(
-            self.policies, self._training, self._budget(), self._floor(), self.disk_bytes
-        )
+        training, budget, auto = self._training, self._budget(), self.policies["auto"]
+        if not auto.fits:
+            return advice.refusal(auto, training, budget, self._floor(), self._unmet_ram_bytes)
+        away = Away(**self.trained_in_ram) if self.update_seconds else None
+        return advice.answer(self.policies, training, budget, self.disk_bytes, away)
 
     def _warnings(self) -> list[str]:
         return [*compare.budget_warnings(self._profile), *self._training.gaps.warnings]
@@ -102,10 +110,12 @@ class Estimate:
         ]
         profile, budget, floor = self._profile, self._budget(), self._floor()
         seconds = self.policies["none"].seconds
-        links = _links_by_name(self._training)
+        links = _links_by_name(self._training, has_homes=bool(self.update_seconds))
         tier = next(iter(links), "offloaded")
-        sizes = " and ".join(f"{format_bytes(count)} of {name}" for name, count in links.items())
-        offloading = f"up to {sizes}" if links else "no offloading"
+        room = " and ".join(f"{format_bytes(count)} of {name}" for name, count in links.items())
+        offloading = f"up to {room}" if links else "no offloading"
+        work = "the update" if self._training.step_in_backward else "clipping and the update"
+        update = f"They include {work}: {self.update_seconds:.2g} s under auto."
         return "\n".join(
             [
                 f"{self.gpu}, {format_bytes(profile.memory.device_bytes)}: budget {budget}, "
@@ -117,15 +127,17 @@ class Estimate:
                 "",
                 f"Times are simulated, and relative to plain training's "
                 f"{float(f'{seconds:.3g}'):,g} s a step.",
+                *([update] if self.update_seconds else []),
                 f"The floor, the least budget that works, is {compare.format_floor(floor)}.",
                 *self._warnings(),
             ]
         )
 
 
-def _links_by_name(training: Training) -> dict[str, int]:
+def _links_by_name(training: Training, *, has_homes: bool) -> dict[str, int]:
     names = {"host": "host memory", "disk": "disk"}
-    return {names[link.name]: link.capacity_bytes for link in links_of(training)}
+    links = {names[link.name]: link.capacity_bytes for link in links_of(training)}
+    return links | {names["host"]: training.home_room_bytes} if has_homes else links
 
 
 def estimate(
@@ -137,12 +149,14 @@ def estimate(
     host_budget: str | int = "auto",
     ram: str | int | None = None,
     weights: str = "auto",
+    trained: str = "auto",
     quantize: str | None = None,
     loss: Callable[[Any], Tensor] | None = None,
     autocast: torch.dtype | None = None,
     optimizer: str = "adamw",
     ranks: int = 1,
     accumulate: bool = False,
+    step_in_backward: bool = False,
     blocks: Selector | None = None,
     p: float | str | None = None,
     n_layer: int | None = None,
@@ -160,12 +174,14 @@ def estimate(
         host_budget: A cap on pinned host memory; 0 for no offloading.
         ram: The host's memory, of which offloading takes its default share.
         weights: As for `apply`, with the model still on the host.
+        trained: As for `apply`. Only a GPU's are taken to leave the device.
         quantize: "fp8", "int8" or "nf4", for the frozen linear layers of the blocks.
         loss: Takes what the model returns. By default its own loss, or else a squared error.
         autocast: The dtype of the `torch.autocast` that training runs under, if any.
         optimizer: "adamw", "adamw_fused", "adamw_8bit", "adafactor", "sgd_momentum" or "sgd".
         ranks: How many GPUs FSDP shards the weights over. The figures are those of one.
         accumulate: Whether gradients are accumulated, and so exist when a step begins.
+        step_in_backward: Whether each parameter is updated as soon as it has its gradient.
         blocks: As for `apply`.
         p: For "fraction" (1/2 by default) and the offload policies (1).
         n_layer: For "block_skip" (2 by default).
@@ -186,10 +202,12 @@ def estimate(
         budget=parse_budget(budget),
         host_budget=parse_capacity("host_budget", host_budget),
         weights=parse_choice("weights", weights, WEIGHTS),
+        trained=parse_choice("trained", trained, WEIGHTS),
         quantize=parse_quantize(quantize),
         optimizer=parse_optimizer(optimizer),
         ranks=parse_ranks(ranks),
         accumulate=bool(accumulate),
+        step_in_backward=bool(step_in_backward),
         autocast=autocast,
         loss=loss,
         blocks=blocks,
@@ -224,33 +242,24 @@ def parse_ranks(ranks: object) -> int:
 def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
     training, held, kept = traced.training, traced.footprint, traced.kept
     budget = kept.memory.stated(kept.budget)
-
-    def outcome(profile: Profile, policy: Policy) -> Outcome:
-        found = compare.outcome(profile, policy, budget)
-        if not training.disk_bytes and training.experts == 1:
-            return found
-        ram_bytes, disk_bytes = traced.ram_and_disk_bytes(profile, policy)
-        return dataclasses.replace(
-            found, host_bytes=ram_bytes if training.machine.is_gpu else disk_bytes
-        )
-
     policies = {
-        policy.name: outcome(traced.profiles_for(policy)[0], policy)
+        policy.name: _outcome(traced, traced.profiles_for(policy)[0], policy)
         for policy in compare.policies(kept, p, n_layer)
         if policy.name != "auto"
     }
-
-    settled = [traced.settled(each) for each in traced.profiles_for(Policy())]
-    floor, leanest = min(
-        ((compare.floor(each), each) for each in settled), key=lambda pair: pair[0].bytes
+    floor, lowest = min(
+        ((_leanest(each)[0], each) for each in traced.placements or [traced]),
+        key=lambda pair: pair[0].bytes,
     )
-    (profile, auto), *others = ((each, outcome(each, Policy())) for each in settled)
-    for other, planned in others:
-        # On a CPU, weights are streamed only if nothing else meets the budget.
-        is_faster = training.machine.is_gpu and _WORTH_STREAMING * planned.seconds < auto.seconds
-        if not auto.fits or (planned.fits and is_faster):
-            profile, auto = other, planned
-    policies["auto"] = traced.with_checks(auto)
+    # With one placement there is nothing to choose.
+    placed = (traced.placed() if len(traced.placements) > 1 else None) or lowest
+    profile, auto = _fastest(placed)
+    auto, away, update_seconds = placed.with_checks(auto), placed.away_under(profile), 0.0
+    policies["auto"] = auto if traced.placements else dataclasses.replace(auto, fits=False)
+    if placed.away is not None:
+        update_seconds = traced.update_seconds(away, auto.seconds)
+        policies = _with_updates(policies, traced.update_seconds(Away(), 0), update_seconds)
+    homes_bytes = training.experts * sum(traced.everything or ())
     return Estimate(
         gpu=training.machine.name,
         tokens=traced.tokens,
@@ -261,8 +270,54 @@ def summarise(traced: Trace, p: float | None, n_layer: int | None) -> Estimate:
         other_bytes=kept.memory.held_bytes - training.experts * traced.model_bytes,
         budget_bytes=floor.bytes if budget.kind == "min" else budget.bytes,
         floor_bytes=floor.bytes,
-        disk_bytes=traced.ram_and_disk_bytes(profile, Policy())[1] if training.disk_bytes else 0,
+        disk_bytes=placed.ram_and_disk_bytes(profile, Policy())[1] if training.disk_bytes else 0,
+        trained_in_ram={name: training.experts * n for name, n in away._asdict().items()},
+        update_seconds=update_seconds,
         policies=policies,
-        _profile=leanest,
+        _profile=_leanest(placed)[1],
         _training=training,
+        _unmet_ram_bytes=homes_bytes if homes_bytes > training.home_room_bytes else 0,
     )
+
+
+def _outcome(traced: Trace, profile: Profile, policy: Policy) -> Outcome:
+    training, kept = traced.training, traced.kept
+    found = compare.outcome(profile, policy, kept.memory.stated(kept.budget))
+    if not training.disk_bytes and training.experts == 1 and traced.away is None:
+        return found
+    ram_bytes, disk_bytes = traced.ram_and_disk_bytes(profile, policy)
+    return dataclasses.replace(
+        found, host_bytes=ram_bytes if training.machine.is_gpu else disk_bytes
+    )
+
+
+def _leanest(traced: Trace) -> tuple[Budget, Profile]:
+    floors = ((compare.floor(each), each) for each in traced.settled_profiles)
+    return min(floors, key=lambda pair: pair[0].bytes)
+
+
+def _fastest(traced: Trace) -> tuple[Profile, Outcome]:
+    (profile, auto), *others = (
+        (each, _outcome(traced, each, Policy())) for each in traced.settled_profiles
+    )
+    is_gpu = traced.training.machine.is_gpu
+    for other, planned in others:
+        # On a CPU, weights are streamed only if nothing else meets the budget.
+        is_faster = is_gpu and _WORTH_STREAMING * planned.seconds < auto.seconds
+        if not auto.fits or (planned.fits and is_faster):
+            profile, auto = other, planned
+    return profile, auto
+
+
+def _with_updates(
+    policies: dict[str, Outcome], usual_seconds: float, auto_seconds: float
+) -> dict[str, Outcome]:
+    """The fixed policies update on the device, as if it had the memory."""
+    plain, longer = policies["none"], {}
+    plain_seconds = plain.seconds / plain.relative_time + usual_seconds
+    for name, each in policies.items():
+        seconds = each.seconds + (auto_seconds if name == "auto" else usual_seconds)
+        longer[name] = dataclasses.replace(
+            each, seconds=seconds, relative_time=seconds / plain_seconds
+        )
+    return longer

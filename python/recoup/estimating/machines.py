@@ -26,6 +26,8 @@ _MEMORY_SHARE, _PCIE_SHARE = 0.8, 0.75
 # what the driver and CUDA's context take of the device, and the engine's share of the host's RAM.
 _OVERHEAD_BYTES = _GIB
 PINNED_SHARE = 0.75
+# Trained weights leave an eighth of the RAM free, beside what the system and Python take.
+_HOME_SHARE, SYSTEM_BYTES = 7 / 8, 4 * _GIB
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,15 @@ def with_ram(machine: Machine, ram_bytes: int) -> Machine:
         return dataclasses.replace(machine, memory_bytes=min(ram_bytes, MOST_BYTES))
     capacity_bytes = min(int(ram_bytes * PINNED_SHARE), MOST_BYTES)
     return dataclasses.replace(machine, offload_capacity_bytes=capacity_bytes)
+
+
+def ram_bytes_of(machine: Machine) -> int:
+    """Of a GPU's host."""
+    return int(machine.offload_capacity_bytes / PINNED_SHARE)
+
+
+def home_room_bytes(machine: Machine) -> int:
+    return max(int(_HOME_SHARE * ram_bytes_of(machine)) - SYSTEM_BYTES, 0)
 
 
 def to_json(machine: Machine) -> str:

@@ -31,7 +31,7 @@ def sketch(model: nn.Module, inputs: object, training: Training) -> Trace:
     calls = traced.step.calls
     for path, count in copies.items():
         trained = (p for p in model.get_submodule(path).parameters() if p.requires_grad)
-        gradients_bytes = 0 if training.accumulate else total_bytes(trained) // training.ranks
+        gradients_bytes = total_bytes(trained) // training.ranks if training.adds_gradients else 0
         calls = _with_copies(calls, calls["name"].index(path), count, gradients_bytes)
     calls["block"] = list(range(len(calls["block"]))) if copies else calls["block"]
     return dataclasses.replace(traced, step=dataclasses.replace(traced.step, calls=calls))

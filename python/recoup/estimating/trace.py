@@ -22,7 +22,7 @@ from ..profiles.profile import MOST_BYTES
 from .contents import LARGE_BYTES, SMALL_BYTES, NeedsContents
 from .kernels import Kernels
 from .meta_device import MetaDevice, Meter
-from .traced import Trace, Training
+from .traced import TRAINED_BYTES, Trace, Training
 from .twin import adopt_inputs, copy_to_meta
 from .weights import footprint, total_bytes
 
@@ -78,14 +78,27 @@ def _trace(
     if forward_flops:
         _scale_backward(profile, (meter.flops - stats.replay_flops) / forward_flops - 1)
     more = [twin.get_submodule(path) for path, count in copies.items() for _ in range(count)]
-    held = footprint(twin, blocks, more, gradients.trained, training.optimizer, training.ranks)
+    held = footprint(
+        twin,
+        blocks,
+        more,
+        gradients.trained,
+        training.optimizer,
+        training.ranks,
+        step_in_backward=training.step_in_backward,
+    )
     new_gradients_bytes = 0 if training.accumulate else held.gradients_bytes
     held_bytes = held.weights_bytes + held.optimizer_bytes + held.gathered_bytes
     held_bytes += held.gradients_bytes - new_gradients_bytes
     held_bytes += total_bytes(trees.tensors_in(inputs, []))
-    # FSDP moves the weights itself.
-    sizes = [bytes_of(frozen) * (training.ranks == 1) for frozen in survey(twin, blocks)]
-    profile.calls["weight_bytes"] = [sizes[block] for block in profile.calls["block"]]
+    held_bytes += held.largest_bytes * training.step_in_backward  # A temporary of its update.
+    found = survey(twin, blocks, trained_too=True)
+    frozen = [parameter for parameter in twin.parameters() if not parameter.requires_grad]
+    for column, parameters in (("weight_bytes", frozen), (TRAINED_BYTES, gradients.trained)):
+        # FSDP moves the weights itself.
+        chosen = set(map(id, parameters)) if training.ranks == 1 else set()
+        sizes = [bytes_of([w for w in weights if id(w.parameter) in chosen]) for weights in found]
+        profile.calls[column] = [sizes[block] for block in profile.calls["block"]]
     _ = profile.planner  # It checks the sizes.
     after_step_bytes = new_gradients_bytes + held.optimizer_step_bytes
     return Trace(profile, training, held, held_bytes, after_step_bytes, max(tokens, default=None))
@@ -104,9 +117,9 @@ class _Gradients:
 
     def _arrived(self, parameter: Tensor) -> None:
         self.trained.append(parameter)
-        if self._training.accumulate or self._training.ranks > 1:
+        if not self._training.adds_gradients or self._training.ranks > 1:
             parameter.grad = None
-        if self._training.ranks > 1 and not self._training.accumulate:
+        if self._training.ranks > 1 and self._training.adds_gradients:
             self._shards.append(parameter.new_empty(parameter.numel() // self._training.ranks))
 
 

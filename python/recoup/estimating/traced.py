@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,19 +15,27 @@ from torch import Tensor
 from .._devices.headroom import ceiling_bytes
 from .._weights.drive import Rates
 from ..blocks import Selector
+from ..errors import ArgumentError
 from ..profiles import Link, Policy, Profile, compare
 from ..profiles.compare import Outcome
-from ..profiles.profile import MOST_BYTES, USUAL_DISK_RATE, Forecast
+from ..profiles.profile import MOST_BYTES, USUAL_DISK_RATE, Forecast, Table
 from ..settings import Budget
 from .allocator import NO_GAPS, Gaps
-from .machines import Machine
-from .weights import Footprint
+from .machines import Machine, home_room_bytes
+from .weights import OPTIMIZERS, Footprint
 
 #: For a pinned copy. The engine's own first guess.
 _LATENCY_SECONDS = 20e-6
 _ROUNDING_BYTES = 2**10
 #: Of a drive's rate, what values get however busy the weights keep the drive.
 _LEAST_IDLE_SHARE = 0.1
+#: A column of a trace's calls, beside the planner's: the trained weights that could be streamed.
+TRAINED_BYTES = "trained_bytes"
+#: Clipping reads the gradients for their norm, and then reads and writes them.
+_CLIP_PASSES, _CLIP_CROSSINGS = 3, 2
+#: An update holds one part that is coming, one that is being updated and one that is leaving.
+_PARTS_AT_ONCE = 3
+_BACKWARD_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -41,10 +50,12 @@ class Training:
     disk_bytes: int = 0
     disk_rate: float = USUAL_DISK_RATE
     weights: str = "auto"
+    trained: str = "auto"
     quantize: str | None = None
     optimizer: str = "adamw"
     ranks: int = 1
     accumulate: bool = False
+    step_in_backward: bool = False
     #: How many models of these sizes take turns to train, as Wan 2.2's two do.
     experts: int = 1
     autocast: torch.dtype | None = None
@@ -52,10 +63,35 @@ class Training:
     blocks: Selector | None = None
     gaps: Gaps = NO_GAPS
 
+    def __post_init__(self) -> None:
+        if self.step_in_backward and (self.accumulate or self.ranks > 1):
+            other = "accumulate them" if self.accumulate else "shard them with FSDP"
+            raise ArgumentError(f"stepping in backward keeps no gradients, so it cannot {other}.")
+        if self.trained == "stream" and (self.ranks > 1 or not self.machine.is_gpu):
+            raise ArgumentError("trained='stream' is estimated only for one GPU, without FSDP.")
+
+    @property
+    def adds_gradients(self) -> bool:
+        """Whether backward leaves gradients that were not there before it."""
+        return not (self.accumulate or self.step_in_backward)
+
+    @property
+    def home_room_bytes(self) -> int:
+        """The RAM that trained weights, their gradients and their optimizer state may take."""
+        return home_room_bytes(self.machine) if self.host_budget is None else self.host_budget
+
+
+class Away(NamedTuple):
+    """What one model has in RAM of its trained weights, their gradients and their state."""
+
+    weights_bytes: int = 0
+    gradients_bytes: int = 0
+    optimizer_bytes: int = 0
+
 
 @dataclass(frozen=True)
 class Trace:
-    """Its sizes hold for any machine, budget and `weights` in `training`; its times do not."""
+    """Its sizes hold for any machine, budget, `weights` and `trained`; its times do not."""
 
     step: Profile
     training: Training
@@ -66,6 +102,103 @@ class Trace:
     after_step_bytes: int
     #: Of one sample, as the blocks see them, if that can be told.
     tokens: int | None
+    #: Set in a placement. All of its weights are away at first, and a plan may let some stay.
+    away: Away | None = None
+
+    @cached_property
+    def placements(self) -> list[Trace]:
+        """The step with ever more in RAM, as far as that has room: nothing, the state, and all."""
+        training, everything = self.training, self.everything
+        if everything is None:
+            return [self]
+        room_bytes = training.home_room_bytes // training.experts
+        last = [self._placing(everything)] if sum(everything) <= room_bytes else []
+        if training.trained == "stream":
+            return last
+        state = Away(optimizer_bytes=min(everything.optimizer_bytes, room_bytes))
+        return [self, *([self._placing(state)] if any(state) else []), *last]
+
+    @cached_property
+    def everything(self) -> Away | None:
+        """All that may go to RAM, or None if all has to stay."""
+        training, calls = self.training, self.step.calls
+        count = sum(dict(zip(calls["block"], calls[TRAINED_BYTES], strict=True)).values())
+        is_asked = training.trained == "auto" and training.budget.kind not in ("extra", "min")
+        # The little that adapters could free is not counted on.
+        is_asked &= training.machine.is_gpu and count > self.step.weight_bytes
+        if not count or not (is_asked or training.trained == "stream"):
+            return None
+        return Away(
+            count, 0 if training.step_in_backward else count, self.footprint.optimizer_bytes
+        )
+
+    def placed(self) -> Trace | None:
+        """The first placement that fits, with as much state on the device as its floor allows."""
+        for each in self.placements:
+            if (spare_bytes := each._spare_bytes(Policy())) < 0:
+                continue
+            if each.away is None or each.away.weights_bytes:
+                return each
+            return self._placing(Away(0, 0, max(each.away.optimizer_bytes - spare_bytes, 0)))
+        return None
+
+    def _placing(self, away: Away) -> Trace:
+        training, held, calls = self.training, self.footprint, dict(self.step.calls)
+        held_bytes = self.held_bytes - away.optimizer_bytes
+        if away.weights_bytes:
+            frozen = [count * (training.weights != "keep") for count in calls["weight_bytes"]]
+            calls["weight_bytes"] = list(map(operator.add, frozen, calls[TRAINED_BYTES]))
+            is_streamed = "stream" in (training.trained, training.weights)
+            training = dataclasses.replace(training, weights="stream" if is_streamed else "auto")
+        if away.gradients_bytes:
+            held_bytes += max(calls[TRAINED_BYTES])  # They leave through a buffer.
+            held_bytes -= away.gradients_bytes * training.accumulate
+            calls = _without_gradients(calls) if training.adds_gradients else calls
+        left = dataclasses.replace(
+            held,
+            gradients_bytes=held.gradients_bytes - away.gradients_bytes,
+            optimizer_bytes=held.optimizer_bytes - away.optimizer_bytes,
+        )
+        parts_bytes = _PARTS_AT_ONCE * held.largest_bytes * sum(away) // held.trained_bytes
+        after_step_bytes = left.gradients_bytes * training.adds_gradients + parts_bytes
+        # So that a plan lets no weights stay where the update needs the room.
+        last_bytes, *peaks = calls["after_backward_bytes"]
+        calls["after_backward_bytes"] = [max(last_bytes, after_step_bytes), *peaks]
+        return dataclasses.replace(
+            self,
+            step=dataclasses.replace(self.step, calls=calls),
+            training=training,
+            footprint=left,
+            held_bytes=held_bytes,
+            after_step_bytes=after_step_bytes,
+            away=away,
+        )
+
+    def away_under(self, profile: Profile) -> Away:
+        """Without the weights that the plan of one of its profiles lets stay."""
+        away = self.away or Away()
+        if profile.weights == "keep" or not away.weights_bytes:
+            return away._replace(weights_bytes=0)
+        plan = compare.plan_for(profile, Policy(), profile.memory.stated(profile.budget))
+        staying_bytes = away.weights_bytes * plan.staying_bytes // profile.weight_bytes
+        return away._replace(weights_bytes=away.weights_bytes - staying_bytes)
+
+    def update_seconds(self, away: Away, step_seconds: float) -> float:
+        """What clipping and the optimizer add to a step, with so much in RAM."""
+        training, held = self.training, self.footprint
+        card_rate = training.machine.bytes_per_second
+        link_rate = training.machine.offload_bytes_per_second
+        kernel_seconds = OPTIMIZERS[training.optimizer].passes * held.trained_bytes / card_rate
+        if training.step_in_backward:  # Backward waits for all of this.
+            return kernel_seconds + (away.weights_bytes + 2 * away.optimizer_bytes) / link_rate
+        crossing_seconds = away.gradients_bytes / link_rate
+        return (
+            max(crossing_seconds - _BACKWARD_SHARE * step_seconds, 0)
+            + _CLIP_PASSES * (held.trained_bytes - away.gradients_bytes) / card_rate
+            + _CLIP_CROSSINGS * crossing_seconds
+            # Parts come, are updated and leave all at once, and more comes than leaves.
+            + max(sum(away) / link_rate, kernel_seconds)
+        )
 
     def profiles_for(self, policy: Policy) -> list[Profile]:
         """With the weights kept, and then with them planned if "auto" may do that.
@@ -82,13 +215,16 @@ class Trace:
         return [kept, self._streaming("auto")] if is_planned and has_home else [kept]
 
     def _streaming(self, weights: str, streamed_bytes: int | None = None) -> Profile:
-        """As in training, weights go to a drive unless they fit in the ample part of the RAM."""
+        """As in training, weights go to a drive unless they fit in the ample part of the RAM.
+
+        Trained weights never do.
+        """
         profile = self.kept.with_weights(weights)
         training, own_bytes = self.training, profile.weight_bytes
         all_bytes, idle_bytes = training.experts * own_bytes, (training.experts - 1) * own_bytes
         ram = next((link for link in profile.links if link.name == "host"), None)
         ample_bytes = ram.capacity_bytes - ram.scarce_bytes if ram else 0
-        if not ample_bytes < all_bytes <= training.disk_bytes:
+        if self.away is not None or not ample_bytes < all_bytes <= training.disk_bytes:
             return _with_idle_away(profile, idle_bytes)
         rates, links, share = _rates_of(training), [], 0.0
         if ram:
@@ -123,17 +259,26 @@ class Trace:
         taken = {link.name: link.capacity_bytes for link in self.kept.links}
         for link, count in zip(profile.links, plan.tier_bytes, strict=False):
             taken[link.name] += count - link.capacity_bytes
-        return taken.get("host", 0), taken.get("disk", 0)
+        weights_bytes, *others = (self.training.experts * count for count in self.away or Away())
+        return max(taken.get("host", 0), weights_bytes) + sum(others), taken.get("disk", 0)
 
     def spare_bytes(self, policy: Policy) -> int:
         """What the policy's leanest plan leaves of the budget; negative if it is over."""
+        placements = self.placements if policy.name == "auto" else [self]
+        return max((each._spare_bytes(policy) for each in placements), default=-MOST_BYTES)
+
+    def _spare_bytes(self, policy: Policy) -> int:
         return max(compare.spare_bytes(each, policy) for each in self.profiles_for(policy))
 
     @property
     def fits(self) -> bool:
         return self.spare_bytes(Policy()) >= 0
 
-    def settled(self, profile: Profile) -> Profile:
+    @cached_property
+    def settled_profiles(self) -> list[Profile]:
+        return [self._settled(each) for each in self.profiles_for(Policy())]
+
+    def _settled(self, profile: Profile) -> Profile:
         """As "auto" settles on a GPU. Blocks that stay leave their share of the RAM to the rest."""
         if not self.training.machine.is_gpu:
             return profile
@@ -175,7 +320,7 @@ class Trace:
     @cached_property
     def kept(self) -> Profile:
         step, machine = self.step, self.training.machine
-        links = links_of(self.training)
+        links = links_of(self.training, self.away)
         usable_share = (1 - step.memory.total_margin) * (1 - self.training.gaps.lean_share)
         idle_bytes = (self.training.experts - 1) * self.model_bytes
         held_bytes = min(self.held_bytes + idle_bytes + machine.overhead_bytes, MOST_BYTES)
@@ -184,6 +329,7 @@ class Trace:
             about=dataclasses.replace(
                 step.about, device=machine.name, simulated=True, peak_bytes=0, step_seconds=0
             ),
+            calls={name: column for name, column in step.calls.items() if name != TRAINED_BYTES},
             policy=Policy("auto"),
             budget=self.training.budget,
             memory=dataclasses.replace(
@@ -198,6 +344,17 @@ class Trace:
             home=None if links or machine.is_gpu else _temporary_file(machine),
             forecast=Forecast(min(self.after_step_bytes, MOST_BYTES), machine.is_gpu),
         )
+
+
+def _without_gradients(calls: Table) -> Table:
+    """A block's gradients are complete, and leave, in the backward of its first call."""
+    levels, peaks = list(calls["backward_level_bytes"]), list(calls["after_backward_bytes"])
+    gone_bytes = 0
+    for call, block in reversed(list(enumerate(calls["block"]))):
+        levels[call] -= gone_bytes
+        gone_bytes += calls[TRAINED_BYTES][call] * (calls["block"].index(block) == call)
+        peaks[call] = max(peaks[call] - gone_bytes, 0)
+    return calls | {"backward_level_bytes": levels, "after_backward_bytes": peaks}
 
 
 def _with_idle_away(profile: Profile, idle_bytes: int) -> Profile:
@@ -233,9 +390,12 @@ def _rates_of(training: Training) -> Rates:
     return Rates(link_rate, min(training.disk_rate, link_rate))
 
 
-def links_of(training: Training) -> tuple[Link, ...]:
+def links_of(training: Training, away: Away | None = None) -> tuple[Link, ...]:
     machine, stated_bytes = training.machine, training.host_budget
     capacity_bytes = machine.offload_capacity_bytes if stated_bytes is None else stated_bytes
+    if away is not None:  # Streamed weights take their room from the link.
+        weights_bytes, *others = (training.experts * count for count in away)
+        capacity_bytes = min(training.home_room_bytes - sum(others), capacity_bytes + weights_bytes)
     link = _link(
         "host" if machine.is_gpu else "disk", capacity_bytes, machine.offload_bytes_per_second
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,15 +17,21 @@ def _factored_bytes(parameter: Tensor) -> int:
     return sum(parameter.nbytes // max(extent, 1) for extent in parameter.shape[-2:])
 
 
-#: For one parameter: the bytes of state, and those that the optimizer's step takes for a while.
-#: torch.optim's default `foreach` kernels make a temporary for all parameters at once.
-OPTIMIZERS: dict[str, Callable[[Tensor], tuple[int, int]]] = {
-    "adamw": lambda p: (2 * p.nbytes, p.nbytes),
-    "adamw_fused": lambda p: (2 * p.nbytes, 0),
-    "adamw_8bit": lambda p: (2 * p.numel(), 0),
-    "adafactor": lambda p: (_factored_bytes(p), 0),
-    "sgd_momentum": lambda p: (p.nbytes, 0),
-    "sgd": lambda p: (0, 0),
+class Optimizer(NamedTuple):
+    state_bytes: Callable[[Tensor], int]
+    #: How often its step reads or writes a tensor of a parameter's size.
+    passes: int
+    #: torch.optim's default `foreach` kernels make a temporary for all parameters at once.
+    has_temporaries: bool = False
+
+
+OPTIMIZERS = {
+    "adamw": Optimizer(lambda p: 2 * p.nbytes, 20, has_temporaries=True),
+    "adamw_fused": Optimizer(lambda p: 2 * p.nbytes, 7),
+    "adamw_8bit": Optimizer(lambda p: 2 * p.numel(), 5),
+    "adafactor": Optimizer(_factored_bytes, 15),
+    "sgd_momentum": Optimizer(lambda p: p.nbytes, 8),
+    "sgd": Optimizer(lambda p: 0, 3),
 }
 OPTIMIZER_ALIASES = {"adam": "adamw", "adamw8bit": "adamw_8bit", "adam8bit": "adamw_8bit"}
 #: FSDP has gathered the block that is running, and the next.
@@ -36,6 +43,10 @@ class Footprint:
     """On one rank."""
 
     weights_bytes: int
+    #: Of the weights that get a gradient, and of the largest of those.
+    trained_bytes: int
+    largest_bytes: int
+    #: Those that exist at once when backward ends.
     gradients_bytes: int
     optimizer_bytes: int
     optimizer_step_bytes: int
@@ -50,18 +61,23 @@ def footprint(
     trained: list[Tensor],
     optimizer: str,
     ranks: int,
+    *,
+    step_in_backward: bool,
 ) -> Footprint:
     """`trained` are the parameters that got a gradient. The blocks in `more` count once more."""
     parameters = [p for module in (model, *more) for p in module.parameters()]
     buffers = [buffer for module in (model, *more) for buffer in module.buffers()]
     has_gradient = set(map(id, trained))
     trained = [parameter for parameter in parameters if id(parameter) in has_gradient]
-    needs = [OPTIMIZERS[optimizer](parameter) for parameter in trained]
+    kind, trained_bytes = OPTIMIZERS[optimizer], total_bytes(trained) // ranks
+    gradients_bytes = 0 if step_in_backward else trained_bytes
     return Footprint(
         weights_bytes=total_bytes(parameters) // ranks + total_bytes(buffers),
-        gradients_bytes=total_bytes(trained) // ranks,
-        optimizer_bytes=sum(state for state, _ in needs) // ranks,
-        optimizer_step_bytes=sum(passing for _, passing in needs) // ranks,
+        trained_bytes=trained_bytes,
+        largest_bytes=max((parameter.nbytes for parameter in trained), default=0),
+        gradients_bytes=gradients_bytes,
+        optimizer_bytes=sum(map(kind.state_bytes, trained)) // ranks,
+        optimizer_step_bytes=gradients_bytes * kind.has_temporaries,
         gathered_bytes=_gathered_bytes(model, blocks) if ranks > 1 else 0,
     )
 

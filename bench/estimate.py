@@ -2,7 +2,7 @@
 
 python bench/estimate.py cost        each preset at its standard clip: time and resident memory
 python bench/estimate.py targets     six jobs on small GPUs, against their simulated times' targets
-python bench/estimate.py table       presets by GPU, in Markdown
+python bench/estimate.py table       presets by GPU, in Markdown: with LoRA, and then in full
 python bench/estimate.py published   against what others have measured on GPUs
 python bench/estimate.py accuracy    the reference workload on this CPU, at three clip sizes
 python bench/estimate.py weights     at its usual size, with streamed weights and quantized ones
@@ -47,6 +47,14 @@ TABLE_MODELS = {
     "minimax-h3": "minimax-h3 --size 480p",
 }
 TABLE_RAM = {"3060": "64GiB", "4090": "64GiB", "h100": "128GiB"}
+#: Its rows for full fine-tuning: the job, its optimizer in words, and the RAM with any GPU.
+TRAINED_ROWS = (
+    ("wan-1.3b", "AdamW", 64),
+    ("wan-2.2-5b", "AdamW", 64),
+    ("wan-14b --size 480p", "AdamW", 128),
+    ("wan-14b --size 480p --optimizer adafactor", "Adafactor", 96),
+    ("wan-14b --size 480p --optimizer adafactor --step-in-backward", "Adafactor in backward", 64),
+)
 #: Measured with checkpointing, in GiB. docs/estimating.md has the sources.
 PUBLISHED = (
     ("cogvideox-5b", 52.9),
@@ -88,30 +96,35 @@ def targets() -> bool:
 
 def table() -> bool:
     """A cell is the time against full checkpointing, in bold if that does not fit."""
-    from recoup import cli
-    from recoup.commands.estimate import asked_clip, build_model, training_of
-    from recoup.estimating.estimate import summarise
     from recoup.estimating.machines import find
 
     gc.disable()  # Traces make millions of objects and little garbage.
     names = " | ".join(find(gpu).name for gpu in TABLE_RAM)
     print(f"| model | clip | {names} |\n{'|---' * (2 + len(TABLE_RAM))}|")
     for flags in TABLE_MODELS.values():
-        lines = [
-            f"estimate --model {flags} --lora 32 --gpu {gpu} --ram {ram}"
-            for gpu, ram in TABLE_RAM.items()
-        ]
-        jobs = [cli.build_parser().parse_args(line.split()) for line in lines]
-        model = build_model(jobs[0], jobs[0].lora)
-        latent = model.latent_of(asked_clip(jobs[0], model))
-        cells = [f"`{model.name}`", "{} x {}x{}".format(*model.clip_of(latent))]
-        for job in jobs:
-            policies = summarise(model.trace(latent, 1, training_of(job)), None, None).policies
-            auto, full = policies["auto"], policies["full"]
-            ratio = f"{auto.seconds / full.seconds:.2f}"
-            cells.append("no" if not auto.fits else ratio if full.fits else f"**{ratio}**")
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(f"{flags} --lora 32", TABLE_RAM)
+    print(f"\n| model | clip | optimizer | RAM | {names} |\n{'|---' * (4 + len(TABLE_RAM))}|")
+    for flags, optimizer, gib in TRAINED_ROWS:
+        print_row(flags, dict.fromkeys(TABLE_RAM, f"{gib}GiB"), optimizer, f"{gib} GiB")
     return True
+
+
+def print_row(flags: str, rams: dict[str, str], *labels: str) -> None:
+    from recoup import cli
+    from recoup.commands.estimate import asked_clip, build_model, training_of
+    from recoup.estimating.estimate import summarise
+
+    lines = [f"estimate --model {flags} --gpu {gpu} --ram {ram}" for gpu, ram in rams.items()]
+    jobs = [cli.build_parser().parse_args(line.split()) for line in lines]
+    model = build_model(jobs[0], jobs[0].lora)
+    latent = model.latent_of(asked_clip(jobs[0], model))
+    cells = [f"`{model.name}`", "{} x {}x{}".format(*model.clip_of(latent)), *labels]
+    for job in jobs:
+        policies = summarise(model.trace(latent, 1, training_of(job)), None, None).policies
+        auto, full = policies["auto"], policies["full"]
+        ratio = f"{auto.seconds / full.seconds:.2f}"
+        cells.append("no" if not auto.fits else ratio if full.fits else f"**{ratio}**")
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def published() -> bool:

@@ -5,7 +5,8 @@
 With `--disk`, the weights are mapped from a file, and recoup offloads to the temporary folder.
 Flags that are not listed here go to `recoup estimate`. The weights are random. The GPU is cut to
 the memory of `--gpu`, and recoup is told that the host has the RAM of `--ram`. Full checkpointing
-gets all of the GPU, and on the stand-in as much as it wants.
+gets all of the GPU, and on the stand-in as much as it wants. Without `--lora`, gradients are
+clipped, unless the optimizer steps in backward. A step's time includes its update.
 
 On a real GPU times are the wall clock's. Under `tests/standin/run --hollow` they are simulated.
 The last line printed is JSON. Exits 1 if the job does not train.
@@ -15,6 +16,7 @@ import argparse
 import ast
 import collections
 import contextlib
+import functools
 import gc
 import io
 import itertools
@@ -24,7 +26,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -36,12 +38,15 @@ from recoup import cli
 from recoup._devices.folders import folder_on_disk
 from recoup.commands import estimate
 from recoup.estimating.clips import Clip
-from recoup.estimating.machines import PINNED_SHARE, Machine
+from recoup.estimating.machines import SYSTEM_BYTES, Machine, ram_bytes_of
 from recoup.estimating.video_model import VideoModel
 
 MIB, GIB = 2**20, 2**30
-#: Of the host's RAM, for the system, Python and its libraries.
-SYSTEM_BYTES = 4 * GIB
+OPTIMIZERS = {
+    "adamw": torch.optim.AdamW,
+    "adamw_fused": functools.partial(torch.optim.AdamW, fused=True),
+    "adafactor": torch.optim.Adafactor,
+}
 #: On the stand-in a larger tensor has no contents, and takes no RAM unless it is written to.
 HOLLOW_BYTES = 2**16
 #: Linux's flag, which Python names only from 3.13 on.
@@ -140,14 +145,37 @@ def encode_prompts(peak_bytes: int) -> torch.Tensor:
     return torch.empty(512, 4096, device="cuda")
 
 
-def train(video: VideoModel, job: argparse.Namespace, clips: list[Clip]) -> Iterator[Step]:
+def updater(model: torch.nn.Module, job: argparse.Namespace) -> Callable[[], None]:
+    """What follows backward."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    make = functools.partial(OPTIMIZERS[job.optimizer], lr=1e-5)
+
+    def update(optimizer: torch.optim.Optimizer, _: object = None) -> None:
+        if not (job.lora or job.step_in_backward):
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if not job.step_in_backward:
+        return functools.partial(update, make(trained))
+    for parameter in trained:
+        parameter.register_post_accumulate_grad_hook(functools.partial(update, make([parameter])))
+    return lambda: None
+
+
+def train(
+    video: VideoModel,
+    job: argparse.Namespace,
+    clips: list[Clip],
+    count_ram: Callable[[], None] = lambda: None,
+) -> Iterator[Step]:
     """One step on each clip."""
     model, dtype = video.module, estimate.training_of(job).autocast
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+    update = updater(model, job)
     for clip in clips:
         before, began = torch.cuda.memory_stats(), time.perf_counter()
         counted = standin_counters()
-        optimizer.zero_grad()
+        count_ram()
         batch = video.inputs(video.latent_of(clip), job.batch_size)
         batch = tree_map_only(
             torch.Tensor, lambda t: random_like(t) if t.is_meta else t.cuda(), batch
@@ -158,16 +186,21 @@ def train(video: VideoModel, job: argparse.Namespace, clips: list[Clip]) -> Iter
                 for prediction in tree_leaves(model(**batch))
                 if torch.is_tensor(prediction) and prediction.requires_grad
             )
+        count_ram()
         loss.backward()
-        optimizer.step()
+        count_ram()
+        pinned_bytes = standin_counters()["pinned_bytes"]
+        update()
         loss.item()
+        if not job.lora:  # The update may still be on its way to RAM.
+            torch.cuda.synchronize()
         del loss, batch
         seconds, after = time.perf_counter() - began, torch.cuda.memory_stats()
         yield Step(
             seconds,
             after["allocated_bytes.all.peak"],
             after["reserved_bytes.all.peak"],
-            int(standin_counters()["pinned_bytes"]),
+            int(max(pinned_bytes, standin_counters()["pinned_bytes"])),
             *(
                 int((standin_counters() - counted)[f"drive_bytes_{way}"])
                 for way in ("read", "written")
@@ -205,7 +238,7 @@ def under_recoup(
     prompts = encode_prompts(peak_bytes)
     if "device" not in settings:
         model.cuda()
-    ram_bytes = int(machine.offload_capacity_bytes / PINNED_SHARE)
+    ram_bytes = ram_bytes_of(machine)
     taken_bytes = SYSTEM_BYTES + sum(p.nbytes for p in model.parameters() if p.is_cpu)
     if "offload_dir" in settings:
         settings["offload_dir"] = folder
@@ -213,20 +246,29 @@ def under_recoup(
         taken_bytes = SYSTEM_BYTES
         os.environ["STANDIN_DRIVE_RATE"] = str(training.disk_rate)
         os.environ["STANDIN_DRIVE_MIB"] = str(training.disk_bytes // MIB)
-    os.environ["RECOUP_FREE_RAM_BYTES"] = str(max(ram_bytes - taken_bytes, 0))
+
+    def leave_free(taken_bytes: float) -> None:
+        os.environ["RECOUP_FREE_RAM_BYTES"] = str(max(ram_bytes - int(taken_bytes), 0))
+
+    def count_ram() -> None:
+        """Gradients and optimizer state take their RAM only as training goes."""
+        if standin and not job.lora:
+            leave_free(SYSTEM_BYTES + standin_counters()["pinned_bytes"])
+
+    leave_free(taken_bytes)
     handle = recoup.apply(model, **settings)
-    result = report("recoup", train(video, job, clips))
+    result = report("recoup", train(video, job, clips, count_ram))
     print(handle.summary(), flush=True)
     set_gpu_memory(None)
     handle.remove()
     del prompts
-    return result | {"ram_bytes": ram_bytes}
+    return result | {"ram_bytes": ram_bytes - SYSTEM_BYTES * (not job.lora)}
 
 
 def under_checkpointing(video: VideoModel, job: argparse.Namespace, clips: list[Clip]) -> dict:
     set_gpu_memory(None)
     video.module.zero_grad()
-    video.module.to_empty(device="meta")
+    video.module.to_empty(device="meta")  # The new parameters have no hooks.
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -251,8 +293,9 @@ def main() -> int:
     add("--no-rival", action="store_true", help="leave out full checkpointing")
     args, flags = parser.parse_known_args()
     job = cli.build_parser().parse_args(["estimate", *flags])
-    if job.quantize or job.ranks > 1 or job.accumulate or job.optimizer != "adamw":
-        parser.error("it trains on one GPU with AdamW, and does not quantize or accumulate")
+    if job.quantize or job.ranks > 1 or job.accumulate or job.optimizer not in OPTIMIZERS:
+        names = ", ".join(OPTIMIZERS)
+        parser.error(f"it trains on one GPU with one of {names}, and cannot quantize or accumulate")
     if not torch.cuda.is_available():
         parser.error("there is no GPU. Run it under: tests/standin/run --hollow")
 

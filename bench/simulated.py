@@ -6,6 +6,7 @@ estimate` gives. A name is one of these groups, or a case in them:
   table    every cell of the README's table, such as wan-14b-720p@4090
   longest  the longest clip that the estimate allows for six cells, such as ltx-2@3060+longest
   drive    large models with little RAM and a drive, in at most full checkpointing's time
+  trained  all weights trained on a 4090, with the update, in at most full checkpointing's time
   harder   set-ups that strain the allocator, for 30 steps
 
 Without names, all but `harder` run. Any case takes variants, as in hunyuan@h100+shapes+async:
@@ -16,6 +17,10 @@ Without names, all but `harder` run. Any case takes variants, as in hunyuan@h100
   tight       on a card that full checkpointing just fits
   no-offload  with nothing in the host's memory
   small-host  with 32 GiB of RAM
+  large-host  with 96 GiB
+  all         all weights are trained, with clipping, in place of a LoRA
+  adafactor   in place of AdamW
+  in-backward each parameter has an optimizer, which steps in backward
   drive       with 200 GiB of a drive that reads or writes 3 GB/s
   fixed       with expandable_segments:False
   async       with backend:cudaMallocAsync
@@ -58,6 +63,10 @@ FLAGS = {
     "peak": "--earlier-peak 20",
     "no-offload": "--host-budget 0",
     "small-host": "--ram 32GiB",
+    "large-host": "--ram 96GiB",
+    "all": "--lora 0",
+    "adafactor": "--optimizer adafactor",
+    "in-backward": "--step-in-backward",
     "drive": "--disk 200GiB --disk-rate 3GB",
 }
 RAM = TABLE_RAM | {"5060-ti": "64GiB"}
@@ -89,6 +98,11 @@ GROUPS = {
         "wan-14b-480p@3060+small-host+drive",
         "ltx-2@5060-ti+small-host+drive",
         "minimax-h3@4090+drive",
+    ],
+    "trained": [
+        "wan-2.2-5b@4090+all",
+        "wan-14b-480p@4090+all+adafactor+large-host",
+        "wan-14b-480p@4090+all+adafactor+in-backward",
     ],
     "harder": [
         *(name + variant for name in HARDER for variant in ("+shapes", "+peak")),
@@ -125,7 +139,7 @@ def parse_case(name: str) -> Case:
     if name in GROUPS["harder"]:
         ratio = 1 if is_tight else HARDER_RATIO
         return Case(name, gpu, words, allocator, is_tight, HARDER_STEPS, ratio)
-    if name in GROUPS["drive"]:
+    if name in (*GROUPS["drive"], *GROUPS["trained"]):
         return Case(name, gpu, words, allocator, is_tight, most_ratio=1)
     return Case(name, gpu, words, allocator, is_tight)
 
@@ -166,7 +180,7 @@ def most(training: dict, figure: str) -> int:
     return max(step[figure] for step in training["steps"])
 
 
-COLUMNS = "{:38} {:>6} {:>8} {:>8} {:>6} {:>7} {:>6} {:>7} {:>7} {:>6} {:>8}  {}"
+COLUMNS = "{:43} {:>6} {:>8} {:>8} {:>6} {:>7} {:>6} {:>7} {:>7} {:>6} {:>8}  {}"
 HEADINGS = (
     ("", "", "reserved", "full's", "pinned", "", "failed", "step", "full's", "", "estimated", ""),
     ("simulated", "frames", "GiB", "GiB", "GiB", "retries", "allocs", "s", "s", "ratio", "", ""),
@@ -177,12 +191,12 @@ def judge(case: Case, result: dict) -> tuple[str, bool]:
     """A row of the table, and whether it passes."""
     if "recoup" not in result:
         return (
-            f"{case.name:38} {result['estimate']['answer']}",
-            "longest" not in case.name and case.name not in GROUPS["drive"],
+            f"{case.name:43} {result['estimate']['answer']}",
+            "longest" not in case.name and case.name not in (*GROUPS["drive"], *GROUPS["trained"]),
         )
     ours, rival, policies = result["recoup"], result["rival"], result["estimate"]["policies"]
     if failure := ours["failure"] or rival["failure"] or ", ".join(result["problems"]):
-        return f"{case.name:38} FAILS: {failure}", False
+        return f"{case.name:43} FAILS: {failure}", False
     turn = rival["steps"][1:]
     pairs = [(s["seconds"], turn[i % len(turn)]["seconds"]) for i, s in enumerate(ours["steps"])]
     timed = pairs[min(FIRST_TIMED_STEP, len(pairs)) - 1 :]
@@ -191,6 +205,7 @@ def judge(case: Case, result: dict) -> tuple[str, bool]:
     # The estimate is for the job's own clip, and says nothing of the others.
     promised_ratio = estimated_ratio + RATIO_TOLERANCE if len(turn) == 1 else float("inf")
     faults = ["TOO SLOW"] * (seconds / rival_seconds > min(promised_ratio, case.most_ratio))
+    faults += ["ESTIMATED TOO SLOW"] * (case.name in GROUPS["trained"] and estimated_ratio > 1)
     faults += ["OUT OF RAM"] * (most(ours, "pinned_bytes") > ours["ram_bytes"])
     row = COLUMNS.format(
         case.name,
@@ -208,7 +223,7 @@ def run_and_judge(case: Case, *, verbose: bool) -> tuple[str, bool]:
     try:
         return judge(case, run(case, verbose=verbose))
     except ChildProcessError as error:
-        return f"{case.name:38} CRASHES:\n{error}", False
+        return f"{case.name:43} CRASHES:\n{error}", False
 
 
 def main() -> int:
@@ -221,7 +236,7 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="print each step")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases run at once")
     args = parser.parse_args()
-    groups = args.names or map(parse_name, ("table", "longest", "drive"))
+    groups = args.names or map(parse_name, ("table", "longest", "drive", "trained"))
     cases = [case for group in groups for case in group]
     for headings in HEADINGS:
         print(COLUMNS.format(*headings).rstrip(), flush=True)

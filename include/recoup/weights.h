@@ -1,6 +1,6 @@
-/* Streams the frozen weights of blocks through a few slots of device memory.
+/* Streams the weights of blocks through a few slots of device memory.
  *
- * Each weight has one *home* on the host, and is only ever copied to the device. The homes of a
+ * Each weight has one *home* on the host, from which it is copied to the device. The homes of a
  * block form a *group*, which travels as one. A *window* has the slots, and fetches groups ahead:
  *
  *     for each block, in forward and then in backward:
@@ -60,6 +60,21 @@ RECOUP_API recoup_status recoup_home_write(recoup_weight_file *file, const void 
 /* Moves a home from its file to such a one, with all that was written to it, so that it takes no
  * memory again. Its address stays. After a failure it is as it was. Only between passes. */
 RECOUP_API recoup_status recoup_home_rewrite(recoup_home *home, recoup_weight_file *file);
+
+/* A *writable* home, for bytes that change in every step. Its mapping is shared, so a write reaches
+ * the file, whose room is reserved now: RECOUP_FULL if there is none. `file` is one from
+ * recoup_weight_file_new that has no other kind of home. The home is aligned as `like` is. */
+RECOUP_API recoup_status recoup_home_reserve(recoup_weight_file *file, const void *like,
+                                             size_t bytes, recoup_home **home);
+
+/* Fills a writable home without making it resident. After RECOUP_IO its bytes are undefined. */
+RECOUP_API recoup_status recoup_home_store(recoup_home *home, const void *data);
+
+/* Makes a writable home resident. RECOUP_IO where touching it would have killed the process. */
+RECOUP_API recoup_status recoup_home_load(recoup_home *home, bool for_writing);
+
+/* Leaves a writable home's pages to its file. Any other home stays as it is. */
+RECOUP_API void recoup_home_unload(recoup_home *home);
 
 RECOUP_API void *recoup_home_data(const recoup_home *home);
 

@@ -111,6 +111,13 @@ _OPTIONS = (
         partial(settings.parse_choice, "weights", choices=settings.WEIGHT_MODES),
     ),
     _Option(
+        "trained",
+        "FATE",
+        "of the blocks' trained weights, gradients and optimizer state: keep, stream, or auto "
+        "(default: they leave the device where needed)",
+        partial(settings.parse_choice, "trained", choices=settings.WEIGHT_MODES),
+    ),
+    _Option(
         "device",
         "DEVICE",
         "where to train a model that is still on the host, such as cuda (default: where it is)",

@@ -56,13 +56,13 @@ class Handle:
         finished = [report for report in reports if report is not None]
         if not finished:
             return None
-        stats, traffic = (
-            statistics.combine(finished, managed.block_names),
-            self._installed.weights.placement.traffic,
-        )
+        stats = statistics.combine(finished, managed.block_names)
+        placement = self._installed.weights.placement
+        traffic = placement.traffic
         return dataclasses.replace(
             stats,
             streamed_bytes=traffic.bytes,
+            offloaded_state_bytes=placement.state_bytes,
             stall_seconds=stats.stall_seconds + traffic.stall_seconds,
         )
 
@@ -78,10 +78,9 @@ class Handle:
         written = {tier: tier.native.describe()["written_bytes"] for tier in tiers}
         disks = [tier for tier in tiers if tier.folder is not None]
         share = sum(written[tier] for tier in disks) / max(sum(written.values()), 1)
-        lines = [
-            title,
-            *statistics.tabulate(stats, stats.offloaded_bytes * share if disks else None),
-        ]
+        updated_bytes = managed.placement.updated_bytes if managed.placement else 0
+        disk_bytes = stats.offloaded_bytes * share + updated_bytes
+        lines = [title, *statistics.tabulate(stats, disk_bytes if disks or updated_bytes else None)]
         if any(tier.native.describe()["buffered"] for tier in disks):
             lines.append("disk: this file system refuses direct I/O, so the page cache is used")
         return "\n".join(lines)
@@ -167,6 +166,7 @@ def apply(
     contexts: Sequence[Callable[[], AbstractContextManager[Any]]] = (),
     verify: str = "sometimes",
     weights: str = "auto",
+    trained: str = "auto",
     device: torch.device | str | int | None = None,
 ) -> Handle:
     """Keeps, recomputes or offloads what the blocks of `model` save, with the same gradients.
@@ -192,6 +192,9 @@ def apply(
         verify: When replays are checked against forward: "sometimes", "always" or "never".
         weights: What becomes of the blocks' frozen weights. "auto" streams as many as the budget
             asks for, "stream" all of them, and "keep" none.
+        trained: What becomes of the blocks' trained weights, their gradients and their optimizer
+            state. With "auto" they leave the device as far as the budget asks for, with "stream"
+            all of them, and with "keep" none.
         device: Where to train a model that is still on the host. Streamed weights stay there.
     """
     settings = Settings.parse(
@@ -206,6 +209,7 @@ def apply(
         contexts=contexts,
         verify=verify,
         weights=weights,
+        trained=trained,
         device=device,
     )
     found = blocks_to_manage(model, blocks)

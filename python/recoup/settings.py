@@ -77,6 +77,7 @@ class Settings:
     contexts: tuple[Context, ...]
     verify: str
     weights: str
+    trained: str
     device: str | None
 
     @classmethod
@@ -94,6 +95,7 @@ class Settings:
         contexts: object = (),
         verify: object = "sometimes",
         weights: object = "auto",
+        trained: object = "auto",
         device: object = None,
     ) -> Settings:
         settings = cls(
@@ -108,6 +110,7 @@ class Settings:
             contexts=_parse_contexts(contexts),
             verify=parse_choice("verify", verify, VERIFY_MODES),
             weights=parse_choice("weights", weights, WEIGHT_MODES),
+            trained=parse_choice("trained", trained, WEIGHT_MODES),
             device=parse_device(device),
         )
         if settings.policy in OFFLOAD_POLICIES and not (settings.offload or settings.offload_dir):

@@ -45,6 +45,8 @@ class Stats:
     steps_over_budget: int = 0
     #: Weights that were brought to the device.
     streamed_bytes: int = 0
+    #: Gradients and optimizer state that lay in RAM or on the drive when backward ended.
+    offloaded_state_bytes: int = 0
 
     def to_dict(self) -> dict[str, float]:
         """Every field but `blocks`: flat numbers, for a logger."""
@@ -105,6 +107,9 @@ def tabulate(stats: Stats, disk_bytes: float | None) -> list[str]:
     )
     if stats.streamed_bytes:
         lines.append(f"weights: {format_bytes(stats.streamed_bytes)} streamed")
+    if stats.offloaded_state_bytes:
+        count = format_bytes(stats.offloaded_state_bytes)
+        lines.append(f"gradients and optimizer state: {count} off the device")
     if stats.steps_over_budget:
         lines.append(f"{stats.steps_over_budget} of {stats.steps} steps have passed the budget")
     if stats.rerun_calls:

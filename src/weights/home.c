@@ -35,8 +35,9 @@ recoup_home *rc_home_retain(recoup_home *home) {
 
 void recoup_home_free(recoup_home *home) {
     if (!home || atomic_fetch_sub(&home->references, 1) != 1) return;
-    if (home->data && home->kind == RC_HOME_FILED)
-        (void)munmap(home->data - home->lead_bytes, rc_home_padded_bytes(home));
+    if (home->file) (void)munmap(home->data - home->lead_bytes, rc_home_padded_bytes(home));
+    if (home->file && home->kind == RC_HOME_WRITABLE)
+        rc_weight_file_give_back(home->file, home->offset, rc_home_padded_bytes(home));
     if (home->data && home->kind == RC_HOME_PINNED && rc_cuda_try_enter(&home->cuda)) {
         (void)home->cuda.cuMemFreeHost(home->data);
         rc_cuda_leave(&home->cuda);
@@ -78,7 +79,7 @@ recoup_status recoup_home_pin(int device, size_t bytes, recoup_home **home) {
 /* --- In a file ------------------------------------------------------------------------------- */
 
 size_t rc_home_padded_bytes(const recoup_home *home) {
-    if (home->kind != RC_HOME_FILED) return home->bytes;
+    if (home->kind == RC_HOME_BORROWED || home->kind == RC_HOME_PINNED) return home->bytes;
     return rc_round_up(home->lead_bytes + home->bytes, rc_page_bytes());
 }
 
@@ -97,8 +98,8 @@ rc_piece rc_home_piece(const recoup_home *home, size_t index) {
 static recoup_status map(recoup_home *home, recoup_weight_file *file, uint64_t offset) {
     size_t bytes = rc_home_padded_bytes(home);
     /* Without the reserve, a model may be larger than memory. */
-    char *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                       file->descriptor, (off_t)offset);
+    int flags = home->kind == RC_HOME_WRITABLE ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
+    char *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, file->descriptor, (off_t)offset);
     int error = errno;
     if (pages != MAP_FAILED && home->data) {
         char *fresh = pages;
@@ -137,12 +138,13 @@ recoup_status recoup_home_copy(const recoup_home *home, recoup_home **copy) {
 
 recoup_status rc_home_read(recoup_home *home, size_t index, char *pages, uint64_t *checksum) {
     rc_piece piece = rc_home_piece(home, index);
-    if (home->kind != RC_HOME_FILED) {
+    if (!home->file) {
         memcpy(pages, home->data + piece.at, piece.bytes);
         return RECOUP_OK;
     }
     RC_TRY(rc_weight_file_read(home->file, home->offset + piece.at, pages, piece.skip_bytes,
                                piece.bytes));
+    if (home->kind == RC_HOME_WRITABLE) return RECOUP_OK;
     *checksum = rc_checksum(*checksum, pages + piece.skip_bytes, piece.bytes);
     if (index + 1 == rc_home_piece_count(home)) {
         if (home->has_checksum && *checksum != home->checksum)
@@ -217,4 +219,43 @@ recoup_status recoup_home_write(recoup_weight_file *file, const void *data, size
 recoup_status recoup_home_rewrite(recoup_home *home, recoup_weight_file *file) {
     if (home->kind != RC_HOME_FILED) return rc_fail(RECOUP_INVALID, "this home is not in a file");
     return move_to(home, NULL, file);
+}
+
+/* --- Writable, in a file --------------------------------------------------------------------- */
+
+/* Linux 5.14 has these, and older headers lack their names. */
+enum { POPULATE_READ = 22, POPULATE_WRITE = 23 };
+
+recoup_status recoup_home_reserve(recoup_weight_file *file, const void *like, size_t bytes,
+                                  recoup_home **home) {
+    RC_TRY(new_home(RC_HOME_WRITABLE, bytes, home));
+    (*home)->lead_bytes = (uintptr_t)like % ALIGNMENT_BYTES;
+    uint64_t offset = file->end_bytes;
+    recoup_status status = rc_weight_file_reserve(file, rc_home_padded_bytes(*home));
+    return finish(status == RECOUP_OK ? map(*home, file, offset) : status, home);
+}
+
+static recoup_status check_writable(const recoup_home *home) {
+    if (home->kind == RC_HOME_WRITABLE) return RECOUP_OK;
+    return rc_fail(RECOUP_INVALID, "this home is not a writable one");
+}
+
+recoup_status recoup_home_store(recoup_home *home, const void *data) {
+    RC_TRY(check_writable(home));
+    return rc_weight_file_write(home->file, home->offset + home->lead_bytes, data, home->bytes);
+}
+
+recoup_status recoup_home_load(recoup_home *home, bool for_writing) {
+    RC_TRY(check_writable(home));
+    int result = madvise(home->data - home->lead_bytes, rc_home_padded_bytes(home),
+                         for_writing ? POPULATE_WRITE : POPULATE_READ);
+    if (result == 0 || errno != EFAULT) return RECOUP_OK; /* Each page then comes when touched. */
+    return rc_fail(RECOUP_IO, "cannot %s %zu bytes in the offload folder '%s': the drive %s",
+                   for_writing ? "update" : "read", home->bytes, rc_file_folder(home->file->own),
+                   for_writing ? "is full or failing" : "is failing");
+}
+
+void recoup_home_unload(recoup_home *home) {
+    if (home->kind == RC_HOME_WRITABLE)
+        (void)madvise(home->data - home->lead_bytes, rc_home_padded_bytes(home), MADV_DONTNEED);
 }

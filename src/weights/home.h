@@ -7,7 +7,12 @@
 
 enum { RC_HOME_PIECE_BYTES = 4 * 1024 * 1024 };
 
-typedef enum rc_home_kind { RC_HOME_BORROWED, RC_HOME_PINNED, RC_HOME_FILED } rc_home_kind;
+typedef enum rc_home_kind {
+    RC_HOME_BORROWED,
+    RC_HOME_PINNED,
+    RC_HOME_FILED,
+    RC_HOME_WRITABLE
+} rc_home_kind;
 
 struct recoup_home {
     atomic_size_t references;

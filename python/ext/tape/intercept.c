@@ -40,8 +40,13 @@ static PyObject *run_unheard(const operator_info *info, PyObject *args, PyObject
     if (!compiler_state) return NULL;
     bool is_watched = outside_is_watched() && !is_compiling(compiler_state);
     Py_DECREF(compiler_state);
-    return is_watched ? run_outside(info, args, kwargs)
-                      : PyObject_Call(info->function, args, kwargs);
+    if (!is_watched) return PyObject_Call(info->function, args, kwargs);
+    if (!outside_handler() || retry_is_inside_operator() || (info->traits & IS_VIEW))
+        return run_outside(info, args, kwargs);
+    PyObject *handler = Py_NewRef(outside_handler());
+    PyObject *result = CALL(handler, info->function, args, kwargs ? kwargs : Py_None);
+    Py_DECREF(handler);
+    return result;
 }
 
 static PyObject *hand_over(const operator_info *info, PyObject *args, PyObject *kwargs) {
@@ -98,11 +103,34 @@ static PyObject *watch_between_steps(PyObject *module, PyObject *function) {
     Py_RETURN_NONE;
 }
 
+static PyObject *handle_outside(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *handler = NULL;
+    PyObject *drawing = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO", &handler, &drawing) ||
+        outside_set_handler(handler == Py_None ? NULL : handler, drawing) < 0)
+        return NULL;
+    if (handler != Py_None) keys_switch(true);
+    Py_RETURN_NONE;
+}
+
+static PyObject *run_handled(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *function = NULL;
+    PyObject *args = NULL;
+    PyObject *kwargs = NULL;
+    if (!PyArg_ParseTuple(arguments, "OO!O", &function, &PyTuple_Type, &args, &kwargs)) return NULL;
+    const operator_info *info = operator_of(function);
+    return info ? run_outside(info, args, kwargs == Py_None ? NULL : kwargs) : NULL;
+}
+
 int add_intercept_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"make_kernel", make_kernel, METH_O, "What the dispatcher calls for the named operator."},
         {"listen", listen, METH_VARARGS, "Calls a function, with a handler for its operations."},
         {"watch_between_steps", watch_between_steps, METH_O, "What may free memory, or None."},
+        {"handle_outside", handle_outside, METH_VARARGS, "Who runs operations outside the blocks."},
+        {"run_handled", run_handled, METH_VARARGS, "How that handler runs one."},
         {0},
     };
     return add_key_functions(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);

@@ -5,8 +5,20 @@
 static PyObject *ledgers;
 static PyObject *make_drawing;
 static PyObject *give_way;
+static PyObject *handler;
 
-bool outside_is_watched(void) { return ledgers && (PyTuple_Size(ledgers) || give_way); }
+bool outside_is_watched(void) { return ledgers && (PyTuple_Size(ledgers) || give_way || handler); }
+
+PyObject *outside_handler(void) { return handler; }
+
+int outside_set_handler(PyObject *function, PyObject *drawing) {
+    if (!ledgers && !(ledgers = PyTuple_New(0))) return -1;
+    if (!make_drawing) make_drawing = Py_NewRef(drawing);
+    PyObject *earlier = handler;
+    handler = Py_XNewRef(function);
+    Py_XDECREF(earlier);
+    return 0;
+}
 
 void outside_watch_between_steps(PyObject *function) {
     PyObject *earlier = give_way;
@@ -56,24 +68,25 @@ static int make_room(PyObject *watched, bool is_loss_made) {
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static bool weights_give_way(PyObject *args, PyObject *kwargs) {
+bool outside_gives_way(PyObject *args, PyObject *kwargs) {
     if (!give_way || !PyErr_ExceptionMatches(TORCH(OutOfMemoryError))) return false;
     pending_error pending = error_set_aside();
     PyObject *function = Py_NewRef(give_way);
-    bool has_room = take_truth(CALL(function, args, kwargs ? kwargs : Py_None)) > 0;
+    bool has_room =
+        take_truth(CALL(function, args ? args : Py_None, kwargs ? kwargs : Py_None)) > 0;
     Py_DECREF(function);
     error_take_back(pending);
     if (has_room) PyErr_Clear();
     return has_room;
 }
 
-bool outside_frees_memory(PyObject *args, PyObject *kwargs) {
+bool outside_sheds(void) {
     PyObject *watched = Py_NewRef(ledgers);
     bool has_shed = false;
     for (Py_ssize_t i = 0; !has_shed && i < PyTuple_Size(watched); i++)
         has_shed = ledger_sheds_for_retry((Ledger *)PyTuple_GetItem(watched, i));
     Py_DECREF(watched);
-    return has_shed || weights_give_way(args, kwargs);
+    return has_shed;
 }
 
 PyObject *outside_prepare(const operator_info *info, PyObject *args, PyObject *kwargs) {

@@ -20,9 +20,16 @@ int outside_stop_watching(Ledger *ledger);
  * `function(args, kwargs)` says that it has freed some. NULL ends that. */
 void outside_watch_between_steps(PyObject *function);
 
-/* After an operation on these arguments has failed: whether that was for lack of memory, and some
- * has been freed. If so, the exception is cleared. In both functions `kwargs` may be NULL. */
-bool outside_frees_memory(PyObject *args, PyObject *kwargs);
+/* From now on `function(operator, args, kwargs)` is called in place of each operation, on any
+ * device and also between steps. NULL ends that. Returns -1 on an error. */
+int outside_set_handler(PyObject *function, PyObject *drawing);
+PyObject *outside_handler(void);
+
+/* After an operation has failed: whether that was for lack of memory, and some has been freed. If
+ * so, the exception is cleared. The first asks the watched ledgers, and the second the function of
+ * outside_watch_between_steps. `args` is NULL inside a block, and `kwargs` may be anywhere. */
+bool outside_sheds(void);
+bool outside_gives_way(PyObject *args, PyObject *kwargs);
 
 /* Makes room for an operation. Returns what can rewind its generator, or None; NULL on an error. */
 PyObject *outside_prepare(const operator_info *info, PyObject *args, PyObject *kwargs);

@@ -13,8 +13,10 @@ static PyObject *try_once(const attempt *work) {
 }
 
 static bool recovers(const attempt *work) {
-    bool has_room = work->ledger ? ledger_sheds_for_retry(work->ledger)
-                                 : outside_frees_memory(work->args, work->kwargs);
+    bool has_room = work->ledger ? ledger_sheds_for_retry(work->ledger) : outside_sheds();
+    /* An operator that is under way may hold the address of whatever would move. */
+    if (!has_room && !operator_depth)
+        has_room = outside_gives_way(work->ledger ? NULL : work->args, work->kwargs);
     return has_room && (!work->rewinder || take_nothing(METHOD0(work->rewinder, rewind)) == 0);
 }
 

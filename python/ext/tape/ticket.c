@@ -1,6 +1,7 @@
 /* The saved-tensor hooks: autograd holds a Ticket in place of each tensor. */
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
+#include "ext/tape/outside.h"
 
 typedef struct Ticket {
     PyObject_HEAD Call *call;
@@ -288,7 +289,10 @@ static int enter_backward(Call *call) {
 static PyObject *unpack_value(const Ticket *ticket) {
     Call *call = ticket->call;
     long long version = ticket->version_alias ? tensor_version(ticket->version_alias) : 0;
-    if (version == ticket->version) return restore(ticket, call->is_recording || call->retains);
+    while (version == ticket->version) {
+        PyObject *tensor = restore(ticket, call->is_recording || call->retains);
+        if (tensor || !PyErr_Occurred() || !outside_gives_way(NULL, NULL)) return tensor;
+    }
     call_fail(
         call, "written",
         Py_BuildValue("OOLL", ticket->view.dtype, ticket->view.size, ticket->version, version));

@@ -63,6 +63,15 @@ static PyObject *file_write(PyObject *self, PyObject *args) {
     return wrap_home(status, home);
 }
 
+static PyObject *file_reserve(PyObject *self, PyObject *args) {
+    void *like = NULL;
+    Py_ssize_t bytes = 0;
+    if (!PyArg_ParseTuple(args, "O&n", parse_address, &like, &bytes)) return NULL;
+    recoup_home *home = NULL;
+    recoup_status status = recoup_home_reserve(((WeightFile *)self)->file, like, bytes, &home);
+    return wrap_home(status, home);
+}
+
 static PyObject *file_rewrite(PyObject *self, PyObject *args) {
     Home *home = NULL;
     if (!PyArg_ParseTuple(args, "O!", home_type, &home)) return NULL;
@@ -115,6 +124,27 @@ static PyObject *home_copy(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     return wrap_home(status, copy);
 }
 
+static PyObject *home_store(PyObject *self, PyObject *address) {
+    void *data = NULL;
+    if (!parse_address(address, (void *)&data)) return NULL;
+    PyThreadState *state = PyEval_SaveThread();
+    recoup_status status = recoup_home_store(((Home *)self)->home, data);
+    PyEval_RestoreThread(state);
+    return status == RECOUP_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+static PyObject *home_load(PyObject *self, PyObject *for_writing) {
+    PyThreadState *state = PyEval_SaveThread();
+    recoup_status status = recoup_home_load(((Home *)self)->home, for_writing == Py_True);
+    PyEval_RestoreThread(state);
+    return status == RECOUP_OK ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+static PyObject *home_unload(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    recoup_home_unload(((Home *)self)->home);
+    Py_RETURN_NONE;
+}
+
 static void home_dealloc(PyObject *self) {
     recoup_home_free(((Home *)self)->home);
     free_instance(self);
@@ -136,9 +166,13 @@ int add_home_types(PyObject *module) {
         {0}};
     static PyMethodDef of_file[] = {{"map", file_map, METH_VARARGS, NULL},
                                     {"write", file_write, METH_VARARGS, NULL},
+                                    {"reserve", file_reserve, METH_VARARGS, NULL},
                                     {"rewrite", file_rewrite, METH_VARARGS, NULL},
                                     {0}};
     static PyMethodDef of_home[] = {{"address", home_address, METH_NOARGS, NULL},
+                                    {"store", home_store, METH_O, NULL},
+                                    {"load", home_load, METH_O, NULL},
+                                    {"unload", home_unload, METH_NOARGS, NULL},
                                     {"__copy__", home_copy, METH_NOARGS, NULL},
                                     {0}};
     if (add_simple_type(module, "recoup._engine.WeightFile", sizeof(WeightFile), file_new,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .. import _engine
@@ -17,6 +18,8 @@ from ..settings import POLICIES, Budget, Settings, format_bytes, round_up_as_sho
 BUDGET_KINDS = {"min": 0, "extra": 1, "total": 2, "share": 2, "auto": 3}
 _TIER_FAILED = 2
 _MOST_BYTES = 2**62
+#: Gradients that take less of a floor than this are no cause of it.
+_NOTABLE_SHARE = 0.03
 
 #: The fields of `recoup_start`.
 Start = tuple[int, int, int, float, bool, int, int, int]
@@ -48,6 +51,8 @@ class Client:
         self.has_moved_on = True
         #: What would let more of the model's weights be streamed, if anything.
         self.way_to_stream: str | None = None
+        #: The bytes that the device holds for training, and what would let them leave.
+        self.describe_training: Callable[[], tuple[dict[str, int], str | None]] = lambda: ({}, None)
         self._start: Start = (0, 0, 0, 0.0, False, 0, 0, 0)
         self._is_admitted = self._is_overruled = self._is_in_step = False
         self._settings = settings
@@ -206,6 +211,14 @@ class Client:
                     " Streaming the frozen weights would lower it to "
                     f"{format_bytes(round_up_as_shown(streamed_floor))}: {self.way_to_stream}."
                 )
+        training, way_to_leave = self.describe_training() if held else ({}, None)
+        if training.get("gradients", 0) > _NOTABLE_SHARE * floor:
+            sizes = ", ".join(
+                f"{format_bytes(count)} of {name}" for name, count in training.items()
+            )
+            remedy += f" The floor includes {sizes}."
+            if way_to_leave:
+                remedy += f" To let those of the blocks leave the device, {way_to_leave}."
         return (
             f"{asked} is below the {plus}{format_bytes(round_up_as_shown(floor))} that this step "
             f"needs at least ({', '.join(parts)}). {remedy}"

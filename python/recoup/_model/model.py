@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,13 +14,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import private, selftest, subclasses
+from .._pytorch import moving, private, selftest, subclasses, trees
 from .._pytorch.patches import Patches
 from .._ranks import sharding
 from .._ranks.ranks import warn_once
 from .._ranks.votes import Ranks
 from .._tape import drawing, raw_access
 from .._tape.audits import Audits
+from .._weights.homes import home_of
+from .._weights.survey import parts_of, storages_of
 from ..settings import Budget, Settings
 from .client import Client, Needs
 from .placement import Placement
@@ -103,14 +107,24 @@ class ManagedModel:
                 raise error
             return
         needs = training.needs(client.device, input_bytes)
-        if self.placement is not None:
-            self.placement.before_step(client, needs)
+        self.audits.updates_in_backward = training.has_gradient_hooks
+        placement = self.placement
+        if placement is not None:
+            if placement.weights.trained_leave:
+                needs = needs._replace(optimizer_bytes=0)
+            placement.before_step(client, needs)
+        client.describe_training = functools.partial(self._describe_training, client.device)
         refusal = client.begin_step(needs)
-        if self.trials.begin_step() and refusal is not None:
-            refusal = None  # The library's peak says nothing of the floor, so this step finds it.
-            client.begin_refused_step()
-        while refusal is not None and self.placement and self.placement.make_room(client):
-            refusal = client.begin_step(client.needs)
+        # The peak under the library's checkpoint says nothing of the floor, so this step finds it.
+        is_unmeasured = self.trials.begin_step()
+        while refusal is not None:
+            if is_unmeasured or (placement is not None and placement.is_unmeasured):
+                refusal = None
+                client.begin_refused_step()
+            elif placement is not None and placement.make_room(client):
+                refusal = client.begin_step(client.needs)
+            else:
+                break
         is_new, client.has_moved_on = client.has_moved_on, False
         self._was_refused = True
         try:
@@ -123,6 +137,11 @@ class ManagedModel:
         self._was_refused = False
         if overruled:
             client.begin_refused_step()
+
+    def _describe_training(self, device: Device) -> tuple[dict[str, int], str | None]:
+        """What the device holds for training, and what would let that leave."""
+        held = self._training.held_bytes(device) if self._training is not None else {}
+        return held, self.placement.trained.advice() if self.placement is not None else None
 
     def warn_of_one_graph(self) -> None:
         if not self._has_warned_of_graph:
@@ -145,6 +164,8 @@ class _Training:
         self._first_version = 0
         self._looks = 0
         self._has_stepped = False
+        self.has_gradient_hooks = False
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         follower = weakref.ref(self)
 
         def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -162,7 +183,25 @@ class _Training:
         return model is not None and any(id(p) in stepped for p in model.parameters())
 
     def note_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizers.add(optimizer)
         self._has_stepped = self._has_stepped or self._is_trained_by(optimizer)
+
+    def held_bytes(self, device: Device) -> dict[str, int]:
+        """Gradients count as made, even between steps. What lies in a home does not count."""
+        model = self._model()
+        parameters = [p for p in (model.parameters() if model else ()) if not is_lazy(p)]
+        states = [vars(o).get("state", {}) for o in self._optimizers]
+        state = [found[p] for found in states for p in parameters if p in found]
+        kinds: dict[str, Sequence[Tensor]] = {
+            "weights": parameters,
+            "gradients": [p if p.grad is None else p.grad for p in parameters if p.requires_grad],
+            "optimizer state": trees.tensors_in(state, []),
+        }
+        with moving.unseen():
+            return {
+                name: sum(_bytes_on(t, device) for t in tensors if not _is_at_home(t))
+                for name, tensors in kinds.items()
+            }
 
     def needs(self, device: Device, input_bytes: int) -> Needs:
         model = self._model()
@@ -188,6 +227,7 @@ class _Training:
         live = [p for p in parameters if p is not None and p.is_leaf and not is_lazy(p)]
         if not live:
             return 0, False
+        self.has_gradient_hooks = private.has_gradient_hook(live[len(live) // 2])
         version = private.version(live[0])
         if self._looks == 1:
             self._first_version = version
@@ -196,6 +236,10 @@ class _Training:
         if self._has_stepped:
             return 0, accumulating
         return _OPTIMIZER_STATES * sum(_bytes_on(p, device) for p in live), accumulating
+
+
+def _is_at_home(tensor: Tensor) -> bool:
+    return any(map(home_of, storages_of(parts_of(tensor))))
 
 
 def _bytes_on(tensor: Tensor, device: Device) -> int:

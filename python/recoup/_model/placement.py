@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,6 +16,7 @@ from .._weights.homes import Kind
 from .._weights.model import DEFAULT_SLOTS, ModelWeights
 from ..settings import Budget
 from .client import BUDGET_KINDS, Client, Needs
+from .trained import TrainedPlacement
 
 #: PCIe 3.0 with 16 lanes, for pinned weights where no host tier measures the link.
 _PINNED_LINK = (10e9, 20e-6, 0.0)
@@ -42,7 +43,13 @@ class Traffic(NamedTuple):
 class Placement:
     def __init__(self, weights: ModelWeights) -> None:
         self.weights = weights
+        self.trained = TrainedPlacement(weights)
         weights.must_leave = self._must_leave
+        weights.before_training, weights.after_move = self._before_training, self.review
+        #: Of gradients and optimizer state when the last step ended: what lay off the device, and
+        #: what an update writes to the drive.
+        self.state_bytes = self.updated_bytes = 0
+        self._read_peak: Callable[[], int] = int
         #: Of the last finished step.
         self.traffic = Traffic()
         self._traffic_at_start = Traffic()
@@ -67,17 +74,43 @@ class Placement:
 
     def set_budget(self, budget: Budget) -> None:
         self.budget, self._is_due, self._most_staying_bytes = budget, True, None
-        if self.weights.settings.weights == "stream":
+        self.trained.set_budget(budget)
+        if self.weights.mode == "stream":
             self.weights.choose(self.weights.choice)  # The last budget may have allowed one slot.
 
     def close(self) -> None:
         _placements.discard(self)
+        self.trained.close()
         _watch_between_steps()
+
+    def review(self) -> None:
+        self.trained.review()
+        _watch_between_steps()
+
+    def _before_training(self) -> None:
+        weights = self.weights
+        did_leave = weights.trained_leave
+        self.trained.before_pass(self._frozen_bytes)
+        if weights.trained_leave != did_leave:
+            self._measure_anew()
+
+    def _frozen_bytes(self) -> int:
+        """What the device holds of the frozen weights that could leave."""
+        weights = self.weights
+        if weights.mode == "keep" or weights.trained_leave or not self._counts_weights():
+            return 0
+        self._measure()
+        return self._staying_bytes() * self._has_homes
+
+    def _measure_anew(self) -> None:
+        """Steps take other memory once gradients leave the device, or stay again."""
+        self._steps = self._planned_steps = 0
+        self._failures = self._failures_at_end = None
 
     @property
     def kind(self) -> str:
         """The setting of `weights=` that is in force."""
-        return self.weights.settings.weights if self.weights else "keep"
+        return self.weights.mode if self.weights else "keep"
 
     @property
     def held_bytes(self) -> int:
@@ -114,6 +147,8 @@ class Placement:
     def before_step(self, client: Client, needs: Needs) -> None:
         if client.device is not self.weights.device or self.weights.swapper:
             return
+        native = client.native
+        self._read_peak = lambda: (native.stats() or {}).get("peak_bytes", 0)
         self._input_bytes = needs.input_bytes
         failures, self._failures = self._failures, client.device.out_of_memory_count()
         if self._failures_at_end not in (None, self._failures):
@@ -147,12 +182,28 @@ class Placement:
         if client.device is not weights.device or not self._counts_weights():
             return False
         moved = [other._give_way(needed=True) for other in self._others()]
-        is_allowed = weights.settings.weights != "keep" and not weights.swapper
+        is_allowed = weights.mode != "keep" and not weights.swapper
         if not any(moved) and self._has_homes and is_allowed:
             weights.choose([True] * len(weights.blocks), 1)
             weights.arrange()
             self._tell(client)
-        return any(moved) or self.held_bytes < before
+        if any(moved) or self.held_bytes < before:
+            return True
+        did_leave, (_, budget_bytes, floor_bytes, *_) = (
+            weights.trained_leave,
+            client.native.shortfall(),
+        )
+        has_room = self.trained.make_room(floor_bytes - budget_bytes, self._frozen_bytes)
+        if weights.trained_leave != did_leave:
+            self._measure_anew()
+            self._measure()
+            self._tell(client)
+        return has_room
+
+    @property
+    def is_unmeasured(self) -> bool:
+        """Whether gradients have begun to leave, so that earlier steps say nothing of the floor."""
+        return self.weights.trained_leave and not self._steps
 
     def _way_to_stream(self) -> str | None:
         """What the user would have to do for streaming to lower the floor."""
@@ -160,7 +211,7 @@ class Placement:
         if weights.swapper or not self._staying_bytes() or not self._counts_weights():
             return None
         needs_disk = not self._has_homes and weights.settings.offload_dir is None
-        if weights.settings.weights == "keep":
+        if weights.mode == "keep":
             return "pass weights='auto' and offload_dir=" if needs_disk else "pass weights='auto'"
         return "pass offload_dir=" if weights.settings.offload_dir is None else "raise disk_budget="
 
@@ -177,6 +228,9 @@ class Placement:
         self.traffic = Traffic(
             max(now.bytes - before.bytes, 0), max(now.stall_seconds - before.stall_seconds, 0.0)
         )
+        self.state_bytes, self.updated_bytes = self.trained.away_bytes, self.trained.written_bytes
+        if not self._steps:
+            self.trained.lean_bytes = self._read_peak()
         self._steps, self._failures = self._steps + 1, None
         self._is_due |= self._growth() > 1
         self._largest_input_bytes = max(self._largest_input_bytes, self._input_bytes)
@@ -239,12 +293,12 @@ class Placement:
 
     def _is_free_to_choose(self) -> bool:
         weights = self.weights
-        is_allowed = weights.settings.weights == "auto" and self._has_homes
+        is_allowed = weights.mode == "auto" and self._has_homes
         is_allowed &= not self._wants_least()
         return is_allowed and (weights.is_planned or self._counts_weights() or bool(weights))
 
     def _shares_room(self) -> bool:
-        return self.weights.is_planned and self.weights.settings.weights == "auto"
+        return self.weights.is_planned and self.weights.mode == "auto"
 
     def _growth(self) -> float:
         growth = self._input_bytes / max(self._largest_input_bytes, 1)
@@ -350,7 +404,7 @@ class Placement:
     def _give_way(self, *, needed: bool) -> bool:
         """To a step, perhaps another model's. Returns whether that has freed anything."""
         weights = self.weights
-        if weights.settings.weights == "keep" or weights.swapper or not (needed or weights):
+        if weights.mode == "keep" or weights.swapper or not (needed or weights):
             return False
         self._measure()
         before = self._staying_bytes()
@@ -416,14 +470,18 @@ def _watch_between_steps() -> None:
     It goes on during steps: a thread that stops watching does not begin again before the next.
     """
     is_full = any(placement._fills_card() for placement in _placements)
+    is_full |= any(placement.trained.is_watching for placement in _placements)
     touch.make_way = _make_way if is_full else None
     _engine.watch_between_steps(touch.make_way)
 
 
 @private.untraced
 def _make_way(*arguments: object) -> bool:
-    operands = trees.tensors_in(arguments, [])
-    return any(placement._make_way_for(operands) for placement in list(_placements))
+    """Inside a block, where frozen weights cannot move, the first argument is None."""
+    operands, placements = trees.tensors_in(arguments, []), list(_placements)
+    if arguments[0] is not None and any(p._make_way_for(operands) for p in placements):
+        return True
+    return any(placement.trained.make_way() for placement in placements)
 
 
 def _kept_bytes(block_bytes: list[int], choice: list[bool]) -> int:

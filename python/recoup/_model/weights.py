@@ -26,7 +26,7 @@ class WeightsSite:
         managed.placement = self.placement = Placement(self.weights)
         self._moves = Moves(self.weights)
         self._patches: list[Patch] = []
-        if managed.settings.weights == "keep":
+        if managed.settings.weights == managed.settings.trained == "keep":
             return
         for number, block in enumerate(blocks):
             move = functools.partial(self._moves.around_block, number)
@@ -37,6 +37,8 @@ class WeightsSite:
 
     def begin(self, device: Device | None, earlier: WeightsSite | None) -> None:
         """Weights that the earlier settings streamed go on from their homes, if these allow."""
+        if earlier is not None:
+            earlier.placement.trained.bring_back()
         if earlier is not None and earlier.weights and earlier.weights.device is not None:
             before, kind = earlier.weights.device, self.weights.settings.weights
             if kind == "keep" or (kind == "auto" and before.is_host):
@@ -46,6 +48,7 @@ class WeightsSite:
                 device = device or before
         if device is not None:
             self._moves.to(device)
+        self.placement.review()
 
     def remove(self) -> None:
         for patch in reversed(self._patches):
@@ -54,6 +57,7 @@ class WeightsSite:
 
     def bring_back(self) -> None:
         self._moves.undo()
+        self.placement.trained.bring_back()
 
     def _load(self, number: int, load: Callable[..., Any], arguments: Arguments) -> Any:
         """What `load_state_dict` has written to the last block need not wait in memory."""

@@ -18,6 +18,7 @@ from typing import Any
 _MANAGED = "a model is managed, or its autograd graph is alive"
 _ON_GPU = "a model is managed on a GPU"
 _STREAMED = "a weight is streamed"
+_TRAINED = "trained weights, gradients or optimizer state may have to leave the device"
 _RUN = "the script under `recoup run` runs"
 _FOR_GOOD = "the process runs; idle unless a model is managed"
 
@@ -44,6 +45,9 @@ TABLE = {
     "triton.runtime.jit.JITFunction.run": ("a kernel cannot reach an unpinned home", _STREAMED),
     "torch.distributed._broadcast_coalesced": ("DDP writes to weights from C++", _STREAMED),
     "torch.distributed.ProcessGroup.broadcast": ("so does DeepSpeed", _STREAMED),
+    "optimizer hooks": ("the state that an optimizer makes may not fit", _TRAINED),
+    "torch.optim.Optimizer.load_state_dict": ("nor may the state that it loads", _TRAINED),
+    "torch.optim's update functions": ("they run on a few weights at a time", _TRAINED),
     "torch.nn.Module._apply": ("a model may be moved before it is checkpointed", _RUN),
     "checkpointing switches": ("diffusers and transformers tell which model trains", _RUN),
     "sys.meta_path": ("recoup begins when the script imports torch", _RUN),
@@ -68,9 +72,12 @@ class Patches:
         assert name in TABLE, name
         self._undos.append(undo)
 
-    def wrap(self, name: str, wrapper: Callable[[Any], object], owner: object = None) -> None:
+    def wrap(
+        self, name: str, wrapper: Callable[[Any], object], owner: object = None, attribute: str = ""
+    ) -> None:
         """Replaces the attribute with that dotted name by `wrapper(attribute)`."""
-        path, _, attribute = name.rpartition(".")
+        path, _, last = name.rpartition(".")
+        attribute = attribute or last
         owner = owner or pkgutil.resolve_name(path)
         shadowed = vars(owner).get(attribute)
         value = wrapper(inspect.getattr_static(owner, attribute))

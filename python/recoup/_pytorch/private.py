@@ -24,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _FRAMES: Any = _C._dynamo.eval_frame
+_OWN_HOOK = "_recoup_hook"
 
 # --- The CPU allocator ---------------------------------------------------------------------------
 
@@ -249,6 +250,12 @@ def is_in_this_backward(node: object) -> bool:
     return bool(_C._will_engine_execute_node(node))
 
 
+def is_in_backward_formula() -> bool:
+    """Whether autograd is at a node that computes gradients, and not one that accumulates them."""
+    node = _C._current_autograd_node()
+    return node is not None and type(node).__name__ != "AccumulateGrad"
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -423,8 +430,15 @@ def _as_dict(table: Any) -> dict[str, Any]:
     return table if isinstance(table, dict) else dict(table.items())
 
 
+def own_gradient_hook(hook: Function) -> Function:
+    vars(hook)[_OWN_HOOK] = True
+    return hook
+
+
 def has_gradient_hook(parameter: Tensor) -> bool:
-    return bool(parameter._post_accumulate_grad_hooks)
+    """Other than recoup's own. Such a hook may make the optimizer's step."""
+    hooks = parameter._post_accumulate_grad_hooks or {}
+    return any(not hasattr(hook, _OWN_HOOK) for hook in hooks.values())
 
 
 def is_scripting_root() -> bool:

@@ -22,6 +22,8 @@ class Audits:
             weakref.WeakKeyDictionary()
         )
         self.steps = 0
+        #: Whether the optimizer may step in backward, before a late check could stop it.
+        self.updates_in_backward = False
         self._wary_until = -1
         self._warned: set[str] = set()
         self._block_count = 1
@@ -37,7 +39,7 @@ class Audits:
 
     @property
     def is_wary(self) -> bool:
-        return self.steps <= self._wary_until
+        return self.steps <= self._wary_until or self.updates_in_backward
 
     def warn_of_slower_way(self, title: str, topic: str, cause: str) -> None:
         """Once for each topic, since what holds for one block mostly holds for its like."""

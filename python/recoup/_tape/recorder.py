@@ -212,6 +212,7 @@ class Recorder:
                 private.has_function_modes(),
                 habits.falls_back,
                 call.owner.gives_way,
+                call.streamed is not None and call.streamed.sends_gradients,
                 module is not None and module.training,
                 torch.is_autocast_enabled(device.autocast_type),
                 *[(t.shape, t.dtype, t.requires_grad) for t in tensors if not t.is_nested],

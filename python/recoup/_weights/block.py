@@ -49,6 +49,8 @@ class BlockWeights:
         self.staying: dict[int, Tensor] = {}
         #: Whether something else has given one of its weights other memory in mid-forward.
         self.is_swapped = False
+        #: Whether its gradients leave the device, so that its backward takes less memory.
+        self.sends_gradients = False
         #: Under FSDP on one rank, its turns are the moments at which these copy its shards.
         self.gatherers: list[Any] = []
         #: Each is told when one of the weights is written to, or given other data.
@@ -78,6 +80,9 @@ class BlockWeights:
     @property
     def homes(self) -> list[Home]:
         return [weight.home for weight in self._weights]
+
+    def writable_tensors(self) -> list[Tensor]:
+        return [weight.tensor for weight in self._weights if weight.home.is_writable]
 
     # --- Asked by the tape ---
 
@@ -187,7 +192,9 @@ class BlockWeights:
                     weight.show(start + offset, in_backward=in_backward)
                 else:
                     self.is_swapped |= not (weight.is_written or in_backward)
-            new = [w for w in self._weights if w.home.slot_address and w.checksum is None]
+            shown = [weight for weight in self._weights if weight.home.slot_address]
+            # An optimizer's kernels may write to a home without moving any version on.
+            new = [w for w in shown if w.checksum is None or w.home.is_writable]
             checksums = Fingerprints([w.storage for w in new], device.device).read() if new else []
             for weight, checksum in zip(new, checksums, strict=True):
                 weight.checksum = checksum
@@ -289,8 +296,9 @@ class BlockWeights:
             weights = []
             for tensor, relatives in found:
                 weight, in_ram = earlier.get(id(tensor)), id(tensor) in for_ram
-                if weight and homes.should_move(weight.home, in_ram=in_ram):
-                    weight.home.give_up(weight.storage)
+                home = home_of(tensor.untyped_storage())
+                if home and homes.should_move(home, tensor, in_ram=in_ram):
+                    home.give_up(tensor.untyped_storage())
                     weight = None
                 weights.append(weight or Weight.of(tensor, relatives, homes, in_ram=in_ram))
             self._set(list(filter(None, weights)))

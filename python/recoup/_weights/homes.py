@@ -40,6 +40,8 @@ class Kind(enum.Enum):
     #: Only on the CPU. A model on a GPU is free of its file, which the program may overwrite.
     CHECKPOINT = enum.auto()
     DISK = enum.auto()
+    #: Only on the CPU. A shared mapping of recoup's own file, which a write reaches.
+    SHARED = enum.auto()
 
 
 class Home:
@@ -56,6 +58,8 @@ class Home:
         self.memory: object = None
         #: Whether the device's kernels can use `address`. A GPU reaches only pinned memory.
         self.is_reachable = True
+        #: Whether it is for bytes that change in every step.
+        self.is_writable = False
         #: The changes to PyTorch and Triton that it needs, for as long as any tensor views it.
         self.patches: set[object] = set()
         #: Of the weight's copies on the device: in a slot, and for a use outside its block.
@@ -70,6 +74,7 @@ class Home:
 
     @property
     def is_in_file(self) -> bool:
+        """In one that never changes, so that a write takes RAM."""
         return self.kind in (Kind.CHECKPOINT, Kind.DISK)
 
     @property
@@ -78,6 +83,7 @@ class Home:
 
     def release_pages(self) -> int:
         """Leaves to the file what was only read. Returns the bytes that were written to."""
+        self.native.unload()
         pages = self.is_in_file and _engine.count_pages(self.address, self.bytes, True)
         return pages[1] if pages else 0
 
@@ -86,6 +92,19 @@ class Home:
         memory = (ctypes.c_char * self.bytes).from_address(self.address)
         vars(memory)["home"] = self
         return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def store(self, source: Tensor) -> None:
+        """Fills a writable home with these bytes from the device."""
+        if self.kind is Kind.SHARED:
+            self.native.store(address(source))
+        else:
+            self.on_host().copy_(source)
+
+    def show(self, storage: UntypedStorage, slot_address: int) -> None:
+        """Points its storage to a copy on the device, or with 0 away from that."""
+        if home_of(storage) is self:
+            moving.point(storage, slot_address or self.copy_address or self.address)
+        self.slot_address = slot_address
 
     def mapped_again(self) -> Tensor:
         """A copy on the CPU of a home on the disk, whose file never changes. It takes no RAM."""
@@ -133,13 +152,14 @@ def has_spare_ram(count: int) -> bool:
     total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     free_bytes = _engine.free_ram_bytes()
     # In a container, the machine's memory says nothing of the process's.
-    spare_bytes = _SPARE_RAM_SHARE * min(total_bytes, free_bytes + _taken_bytes())
+    spare_bytes = _SPARE_RAM_SHARE * min(total_bytes, free_bytes + taken_bytes())
     return free_bytes - count * ranks.ranks_on_node() > spare_bytes
 
 
-def _taken_bytes(tier: Tier | None = None) -> int:
+def taken_bytes(tier: Tier | None = None) -> int:
     """In a tier, or with None in memory."""
-    return sum(h.bytes for h in _living if (h.tier is tier if tier else not h.is_in_file))
+    in_ram = (Kind.PINNED, Kind.PAGEABLE)
+    return sum(h.bytes for h in list(_living) if (h.tier is tier if tier else h.kind in in_ram))
 
 
 class Homes:
@@ -196,7 +216,7 @@ class Homes:
                 left_bytes -= span_bytes(tensor)
         return chosen
 
-    def should_move(self, home: Home, *, in_ram: bool) -> bool:
+    def should_move(self, home: Home, data: Tensor, *, in_ram: bool) -> bool:
         """Whether the home is not where `ram_share` wants it, and there is room there."""
         if self.ram_share is None or home.is_in_file != in_ram:
             return False
@@ -210,8 +230,8 @@ class Homes:
         """After a round of changes: the tiers get back what homes no longer take."""
         self._file, self._spare, self._checkpoints = None, None, Checkpoints()
         for tier in self._tiers.values():
-            tier.native.set_aside(_taken_bytes(tier))
-        self._tiers = {folder: tier for folder, tier in self._tiers.items() if _taken_bytes(tier)}
+            tier.native.set_aside(taken_bytes(tier))
+        self._tiers = {folder: tier for folder, tier in self._tiers.items() if taken_bytes(tier)}
 
     def can_take(self, data: Tensor) -> bool:
         if self._folder is not None or self._may_use_ram:
@@ -251,7 +271,7 @@ class Homes:
     def write_again(self, homes: Sequence[Home]) -> None:
         """What has been written to homes in a file takes memory, until it is in a file too."""
         filed = [home for home in homes if home.is_in_file]
-        written_bytes = sum(home.release_pages() for home in filed)
+        written_bytes = sum(home.release_pages() for home in homes)
         if written_bytes <= _REWRITE_SHARE * sum(home.bytes for home in filed):
             return
         self.begin_block()
@@ -285,7 +305,7 @@ class Homes:
         if not self._may_use_ram or self._settings.host_budget == 0 or not has_spare_ram(count):
             return False
         tier = self._charged_tier()
-        return tier is None or tier.native.set_aside(_taken_bytes(tier) + count)
+        return tier is None or tier.native.set_aside(taken_bytes(tier) + count)
 
     def _in_ram(self, source: Tensor) -> Home | None:
         if not self._take_ram(len(source)):
@@ -318,7 +338,7 @@ class Homes:
         if self._folder is None or self._settings.disk_budget == 0 or self._has_disk_failed:
             return None
         tier = self._tier(self._folder)
-        if tier.native.set_aside(_taken_bytes(tier) + count):
+        if tier.native.set_aside(taken_bytes(tier) + count):
             return tier
         self._give_up_disk(f"there is no more room in {self._folder!r}, within disk_budget")
         return None
@@ -331,9 +351,11 @@ class Homes:
         )
 
     def _open_file(self) -> _engine.WeightFile:
-        if self._file is None:
-            self._file = _engine.WeightFile(os.fsencode(self._folder or ""))
+        self._file = self._file or self._new_file()
         return self._file
+
+    def _new_file(self) -> _engine.WeightFile:
+        return _engine.WeightFile(os.fsencode(self._folder or ""))
 
     def _on_disk(self, source: Tensor) -> Home | None:
         count = len(source)

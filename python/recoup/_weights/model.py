@@ -1,4 +1,4 @@
-"""One model's frozen weights: on which device they are used, and which blocks' are streamed."""
+"""One model's weights: on which device they are used, and which blocks' are streamed."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from .block import BlockWeights
 from .homes import Homes, home_of
 from .survey import Frozen
 from .window import Window, window_on
+from .writable import WritableHomes
 
 DEFAULT_SLOTS = 2
 
@@ -42,7 +43,7 @@ class ModelWeights:
         for block in self.blocks:
             block.models[self] = weakref.WeakMethod(self._note_write)
         self.device: Device | None = None
-        self.homes: Homes | None = None
+        self.homes: WritableHomes | None = None
         self.window: Window | None = None
         #: For each block, whether it is to be streamed, and through how many slots.
         self.choice = [False] * len(blocks)
@@ -53,6 +54,12 @@ class ModelWeights:
         self.swapper: str | None = None
         #: Asked before the first pass, if they are on the device: whether they have to leave.
         self.must_leave: Callable[[], bool] = lambda: False
+        #: Called before each pass with gradients, and after each move of the whole model.
+        self.before_training: Callable[[], None] = lambda: None
+        self.after_move: Callable[[], None] = lambda: None
+        #: Whether trained weights may be streamed too.
+        self.trained_leave = False
+        self.is_moving = False
         self._has_begun = self._is_due = self._is_in_pass = self._has_expected = False
         self._depth = 0
         self._pass_lock = threading.Lock()
@@ -82,17 +89,53 @@ class ModelWeights:
         return self.is_planned or any(self.choice)
 
     @property
+    def mode(self) -> str:
+        """The setting of `weights=` or of `trained=` that says which blocks are streamed."""
+        modes = (self.settings.weights, self.settings.trained)
+        if not self.trained_leave:
+            return self.settings.weights
+        return "stream" if "stream" in modes else "auto"
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.is_moving or (self._depth > 0 and private.backward_pass() < 0)
+
+    def let_trained_leave(self, leave: bool) -> None:
+        """Nothing is known of a step with that change, so at first no block stays."""
+        if leave == self.trained_leave or self.homes is None:
+            return
+        was_streaming = self.mode == "stream"
+        self.trained_leave = self.homes.takes_trained = leave
+        for block in self.blocks:
+            block.sends_gradients = leave
+        if leave:
+            self.stream_all()
+            self.is_planned |= self.mode == "auto"
+        elif self.mode == "keep" or (was_streaming and self.mode == "auto"):
+            self.choose([False] * len(self.blocks))
+        self._is_due, self._watched = True, None
+        self.arrange()
+
+    @property
     def is_watched(self) -> bool:
         """Whether this pass is to show if something else moves the weights."""
         return self._watched is not None
 
-    def find(self, *, trained_too: bool = False) -> list[list[Frozen]]:
+    def find(self) -> list[list[Frozen]]:
         """What could be streamed of each block."""
         staying = {key for block in self.blocks for key in block.staying}
         outline = survey.outline(self.model, ())
-        staying |= {key for name, key, _ in outline if name in self._trained}
+        trained = {key for name, key, is_trained in outline if is_trained or name in self._trained}
         modules = [block.module for block in self.blocks]
-        return survey.survey(self.model, modules, staying, trained_too=trained_too)
+        if not self.trained_leave:
+            return survey.survey(self.model, modules, staying | trained)
+        with moving.unseen():
+            leaving = {id(p) for module in modules for p in survey.trained_in(module)}
+        leaving |= {id(t) for block in self.blocks for t in block.writable_tensors()}
+        staying |= (
+            trained if self.settings.weights != "keep" else {k for _, k, _ in outline}
+        ) - leaving
+        return survey.survey(self.model, modules, staying, trained_too=True)
 
     def known_swapper(self) -> str | None:
         """FSDP on one rank is none, if streaming was asked for: it then reads from the slots."""
@@ -112,7 +155,8 @@ class ModelWeights:
         if device is not self.device:
             self.let_go(into_memory=False)
             self.device = device
-            self.homes = None if device is None else Homes(device, self.settings)
+            self.homes = None if device is None else WritableHomes(device, self.settings)
+            self.trained_leave = False
             self._has_begun, self._is_due = False, True
 
     def choose(self, choice: Sequence[bool], slots: int = DEFAULT_SLOTS) -> None:
@@ -190,6 +234,8 @@ class ModelWeights:
                 window.end_pass()  # Of a model around this one, which may fetch for it.
                 self._copies += touch.copies_of(touch.guard_all_views(left, may_be_saved=True))
                 window.passes += 1
+        if torch.is_grad_enabled() and not private.is_transformed():
+            self.before_training()
         if self and self._watched is None:
             self.arrange(afresh=self._has_changed(outline))
             self.tidy()

@@ -31,7 +31,7 @@ class Moves:
         self._weights = weights
         #: The move that is under way, which reaches one block after another.
         self._convert: Convert | None = None
-        self._is_asked = self._is_whole = self._awaits_freezing = False
+        self._is_asked = self._takes_trained = False
         self._patches = broadcasts.watch() if weights.settings.weights == "stream" else None
 
     def to(self, device: Device) -> None:
@@ -44,16 +44,19 @@ class Moves:
 
     def around_model(self, apply: Callable[..., Any], arguments: Arguments) -> Any:
         """In place of the model's `_apply`, which a move of anything around it calls too."""
-        was_whole, self._is_whole = self._is_whole, True
+        weights = self._weights
+        was_moving, weights.is_moving = weights.is_moving, True
         try:
-            return apply(*arguments[0], **arguments[1])
+            result = apply(*arguments[0], **arguments[1])
         finally:
-            self._is_whole = was_whole
+            weights.is_moving = was_moving
+        weights.after_move()
+        return result
 
     def around_block(self, number: int, apply: Callable[..., Any], arguments: Arguments) -> Any:
         """In place of a block's `_apply`."""
         weights = self._weights
-        if not self._is_whole:
+        if not weights.is_moving:
             return self._move_alone(weights.blocks[number].module, apply, arguments)
         convert: Convert = arguments[0][0] if arguments[0] else arguments[1]["fn"]
         if convert is not self._convert or not number:
@@ -70,7 +73,7 @@ class Moves:
             homes.note_origin(sources)
             sources.clear()
         # The next pass looks at the whole model, and brings back what is tied or trained.
-        frozen = survey.survey(module, [module], trained_too=self._awaits_freezing)[0]
+        frozen = survey.survey(module, [module], trained_too=self._takes_trained)[0]
         weights.send_home(number, frozen)
         return result
 
@@ -94,8 +97,14 @@ class Moves:
             weights.choose([False] * len(weights.blocks))
             return
         is_frozen = any(weights.find()) or any(map(survey.awaits_quantising, model.parameters()))
-        self._awaits_freezing = not is_frozen and not _fits(model, device, 1)
-        if (is_frozen or self._awaits_freezing) and _away_bytes(model, device) and not weights:
+        if weights.settings.weights == "keep" and is_frozen and not weights.trained_leave:
+            return
+        # Weights that require a gradient may yet be frozen, or else be streamed as trained ones.
+        may_leave = not is_frozen or weights.settings.trained != "keep"
+        self._takes_trained = weights.trained_leave or (
+            may_leave and not _fits(model, device, 1, trained_only=is_frozen)
+        )
+        if (is_frozen or self._takes_trained) and _away_bytes(model, device) and not weights:
             # One that fits moves as ever. Its budget can still send weights home later.
             is_wanted = self._is_asked and not device.is_integrated
             is_wanted |= weights.settings.weights == "stream"
@@ -137,17 +146,18 @@ def _target_of(convert: Convert, model: nn.Module, present: Device | None) -> De
         return device_for(convert(torch.empty(0, device=origin)).device)
 
 
-def _away_bytes(model: nn.Module, device: Device) -> int:
+def _away_bytes(model: nn.Module, device: Device, *, trained_only: bool = False) -> int:
     """Of the parameters that take none of the device's memory yet."""
     with moving.unseen():
         parts = {id(t): t for t in survey.all_parts(model)}.values()
         return sum(
             tensor.nbytes
             for tensor in parts
+            if tensor.requires_grad or not trained_only
             for storage in survey.storages_of([tensor])
             if tensor.is_cpu or (tensor.device == device.device and home_of(storage))
         )
 
 
-def _fits(model: nn.Module, device: Device, share: float) -> bool:
-    return _away_bytes(model, device) <= share * device.room().free_bytes
+def _fits(model: nn.Module, device: Device, share: float, *, trained_only: bool = False) -> bool:
+    return _away_bytes(model, device, trained_only=trained_only) <= share * device.room().free_bytes

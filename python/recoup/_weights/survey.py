@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from .._pytorch import moving, private
 
 #: Biases, norms and counters cost nothing to keep, and layers update or cast them in place.
-_SMALL_VECTOR_BYTES = 128 << 10
+SMALL_VECTOR_BYTES = 128 << 10
 #: Deep enough for bitsandbytes' `weight.quant_state.state2.absmax`.
 _MOST_DEPTH = 4
+
+#: Of the subclass that guards a tensor whose home is out of reach: the tensor's class without it.
+OWN_CLASS = "_recoup_own_class"
 
 #: Each parameter's name and `id`, and whether it counts as trained.
 Outline = list[tuple[str, int, bool]]
@@ -83,6 +86,17 @@ def survey(
         return [[weight for weight in frozen if weight.tensors] for frozen in found]
 
 
+def trained_in(block: nn.Module) -> list[nn.Parameter]:
+    """Those of its trained parameters that could be streamed, if no other module has them."""
+    return [
+        parameter
+        for parameter in block.parameters()
+        if type(parameter) is nn.Parameter or OWN_CLASS in vars(type(parameter))
+        if parameter.requires_grad and is_ordinary(parameter) and parameter.numel()
+        if parameter.ndim > 1 or parameter.nbytes > SMALL_VECTOR_BYTES
+    ]
+
+
 def parts_of(value: Any, depth: int = _MOST_DEPTH) -> Iterator[Tensor]:
     """A tensor, and those that a subclass such as a quantised weight carries along."""
     if isinstance(value, Tensor):
@@ -148,13 +162,13 @@ def _take_apart(parameter: nn.Parameter, module: nn.Module) -> Frozen | None:
     for tensor in parts_of_parameter(parameter, module):
         if moving.is_wrapper(tensor):
             weight.wrappers.append(tensor)
-        elif not _is_ordinary(tensor):
+        elif not is_ordinary(tensor):
             return None
         elif (base := next((t for t in weight.tensors if _covers(t, tensor)), None)) is not None:
             weight.views.append((tensor, base))
         elif tensor.numel():
             weight.tensors.append(tensor)
-    is_small = parameter.ndim < 2 and sum(map(span_bytes, weight.tensors)) <= _SMALL_VECTOR_BYTES
+    is_small = parameter.ndim < 2 and sum(map(span_bytes, weight.tensors)) <= SMALL_VECTOR_BYTES
     return None if is_small else weight
 
 
@@ -163,7 +177,7 @@ def _has_plain_storage(tensor: Tensor) -> bool:
     return is_plain and not tensor.is_nested and moving.has_storage(tensor)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return (
         _has_plain_storage(tensor)
         and not (tensor.is_quantized or tensor.is_inference())
@@ -197,11 +211,7 @@ def _shared(model: nn.Module, blocks: Sequence[nn.Module], found: list[list[Froz
         tables = (private.own_parameters(module), private.own_buffers(module), vars(module))
         for tensor in (t for table in tables for t in table.values() if isinstance(t, Tensor)):
             users.setdefault(id(tensor), set()).add(number)
-            if (
-                not nn.parameter.is_lazy(tensor)
-                and _is_ordinary(tensor)
-                and id(tensor) not in views
-            ):
+            if not nn.parameter.is_lazy(tensor) and is_ordinary(tensor) and id(tensor) not in views:
                 tensors[id(tensor)] = tensor
     shared = {key for key, found_in in users.items() if len(found_in) > 1}
     for weight in (weight for frozen in found for weight in frozen):

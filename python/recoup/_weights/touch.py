@@ -26,9 +26,8 @@ from torch import Tensor, UntypedStorage, nn
 from .._pytorch import moving, patches, private, storages, trees
 from .._tape.call import Call, current
 from .homes import Home, Kind, home_of
-from .survey import parts_of, storages_of
+from .survey import OWN_CLASS, parts_of, storages_of
 
-_OWN_CLASS = "_recoup_own_class"
 _TRITON = "triton.runtime.jit"
 #: These read no values, so they need no copy. Leaving one out would only cost time.
 _WITHOUT_VALUES = re.compile(
@@ -53,14 +52,14 @@ def _homes_in(tensor: Tensor) -> dict[Home, UntypedStorage]:
 
 
 def is_guarded(tensor: object) -> bool:
-    return _OWN_CLASS in vars(type(tensor))
+    return OWN_CLASS in vars(type(tensor))
 
 
 def guard(tensors: Iterable[Tensor]) -> None:
     """Guards each of the tensors that has a home out of the device's reach, and no other."""
     with private.no_torch_function():
         for tensor in tensors:
-            own = vars(type(tensor)).get(_OWN_CLASS, type(tensor))
+            own = vars(type(tensor)).get(OWN_CLASS, type(tensor))
             away = [home for home in _homes_in(tensor) if not home.is_reachable]
             tensor.__class__ = _guarded(own) if away else own
             for home in away:
@@ -69,7 +68,7 @@ def guard(tensors: Iterable[Tensor]) -> None:
 
 def unguard(tensors: Iterable[Tensor]) -> None:
     for tensor in filter(is_guarded, tensors):
-        tensor.__class__ = vars(type(tensor))[_OWN_CLASS]
+        tensor.__class__ = vars(type(tensor))[OWN_CLASS]
 
 
 def guard_all_views(
@@ -165,7 +164,7 @@ def _call(
         copies: list[Any] = [
             home.copy() or _with_room(tensors, _Copy, storage, home)
             for home, storage in homes.items()
-            if home.kind is not Kind.PINNED and not home.slot_address
+            if home.kind not in (Kind.PINNED, Kind.SHARED) and not home.slot_address
         ]
     guarded = list(filter(is_guarded, tensors))
     with contextlib.ExitStack() as stack:
@@ -200,7 +199,7 @@ def _converted(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
     with moving.unseen():
         probe = torch.empty([2] * tensor.ndim, dtype=tensor.dtype, device=tensor.device)
         result = function(probe, *args[1:], **kwargs)
-        is_plain = vars(type(tensor))[_OWN_CLASS] in (Tensor, nn.Parameter)
+        is_plain = vars(type(tensor))[OWN_CLASS] in (Tensor, nn.Parameter)
         if not (is_plain and result.is_cpu and result.dtype == tensor.dtype):
             return tensor if result is probe else None
         home = home_of(tensor.untyped_storage())
@@ -253,7 +252,7 @@ def _call_method(self: Tensor, method: Callable[..., Any], *args: Any, **kwargs:
 def _reduce(self: Tensor, protocol: int) -> Any:
     """`torch.save` reads storages only at its end, so it is given the homes themselves."""
     with moving.unseen():
-        is_plain = vars(type(self))[_OWN_CLASS] is Tensor and not isinstance(self, nn.Parameter)
+        is_plain = vars(type(self))[OWN_CLASS] is Tensor and not isinstance(self, nn.Parameter)
         if is_plain and (home := home_of(self.untyped_storage())):
             copy = storages.view_like(self, home.on_host())
             return moving.reduced_from_host(copy, self, protocol)
@@ -271,7 +270,7 @@ def _guarded(own: type) -> type:
     }
     members: dict[str, object] = {
         **methods,
-        _OWN_CLASS: own,
+        OWN_CLASS: own,
         "__module__": own.__module__,
         "__slots__": (),
         "__torch_function__": classmethod(_torch_function),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._pytorch import moving, patches, private, storages
+from ..errors import RecoupError
 from . import touch
 from .homes import Home, Homes, home_of
 from .survey import span_bytes, storages_of
@@ -103,7 +105,7 @@ class Weight:
             # Otherwise the write was to the home, before this turn.
             self.is_written = not torch.equal(storages.bytes_of(self.storage).cpu(), home.on_host())
             if self.is_written:
-                home.give_up(self.storage)
+                self._save_write()
         finally:
             self._point(0)
         home.release_pages()
@@ -114,8 +116,8 @@ class Weight:
         """After `end_turn`. Points home again, unless it has changed."""
         home = self.home
         if home.slot_address and home_of(self.storage) is home:
-            if self.is_written:  # Even if the tensor has other data: an EMA may have kept these.
-                home.give_up(self.storage)
+            if self.is_written:
+                self._save_write()
             elif not self._has_own_data():
                 self.tensor.data = _laid_out(self.storage, self._layout, self._layout[3])
         self._point(0)
@@ -123,10 +125,16 @@ class Weight:
             touch.guard(self._family)
 
     def _point(self, slot_address: int) -> None:
-        home = self.home
-        if home_of(self.storage) is home:
-            moving.point(self.storage, slot_address or home.copy_address or home.address)
-        home.slot_address = slot_address
+        self.home.show(self.storage, slot_address)
+
+    def _save_write(self) -> None:
+        """From the slot. A trained weight goes on travelling, and a frozen one is state."""
+        if self.home.is_writable and self._has_own_data():
+            with contextlib.suppress(RecoupError):  # After a drive's fault it stays in memory.
+                self.home.store(storages.bytes_of(self.storage))
+                self.is_written = False
+        if self.is_written:  # Even if the tensor has other data: an EMA may have kept these.
+            self.home.give_up(self.storage)
 
     def _has_own_data(self) -> bool:
         tensor = self.tensor

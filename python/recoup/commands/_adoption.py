@@ -78,7 +78,7 @@ class Adoption:
             after_import(library, lambda _: self._takeover.diversion.follow_imports())
         for library, class_name, method in _ENABLERS:
             after_import(library, functools.partial(self._intercept, class_name, method))
-        if self._settings.weights == "stream" or self._settings.device is not None:
+        if "stream" in (self._settings.weights, self._settings.trained) or self._settings.device:
             before_large_moves(self._manage)
         self._events.begin()
         os.register_at_fork(after_in_child=self._forget_training)

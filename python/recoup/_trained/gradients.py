@@ -1,0 +1,150 @@
+"""Sends each gradient home as soon as it has been accumulated and the trainer's hooks have run."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.hooks import RemovableHandle
+
+from .._pytorch import checksums, moving, private, storages
+from .._weights.homes import Home, home_of
+from .holdings import Holdings
+
+#: As PyTorch's allocator aligns a tensor, so that kernels take the same path.
+_ALIGNMENT_BYTES = 512
+
+
+class _Leaving(NamedTuple):
+    storage: UntypedStorage
+    home: Home
+    start: int
+    checksum: Tensor
+    stream: torch.cuda.Stream
+
+
+class _Courier:
+    """Copies a GPU's gradients home beside backward. Until then they lie in its buffer.
+
+    So each block's backward frees all the gradients that it makes, and one measurement of its
+    memory serves every block. Whoever reads a gradient meanwhile finds it in the buffer, and a
+    write shows in its checksum.
+    """
+
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+        device = holdings.device.device
+        self._buffer = torch.empty(holdings.part_bytes, dtype=torch.uint8, device=device)
+        self._stream = torch.cuda.Stream(device)
+        self._used_bytes = 0
+        self.leaving: list[_Leaving] = []
+
+    def send(self, storage: UntypedStorage) -> None:
+        holdings, source = self._holdings, storages.bytes_of(storage)
+        if len(source) > len(self._buffer):
+            holdings.send_one(storage)
+            return
+        if self._used_bytes + len(source) > len(self._buffer):
+            self.finish()
+        if (home := holdings.homes.empty_like(source)) is None:
+            return
+        start, stream = self._used_bytes, torch.cuda.current_stream(source.device)
+        self._used_bytes += home.bytes + -home.bytes % _ALIGNMENT_BYTES
+        place = self._place(start, home).copy_(source)
+        self.leaving.append(_Leaving(storage, home, start, self._checksum(start, home), stream))
+        self._stream.wait_stream(stream)
+        with torch.cuda.stream(self._stream):
+            home.on_host().copy_(place, non_blocking=True)
+        holdings.give(storage, home)
+        home.show(storage, storages.address(self._buffer) + start)
+
+    def finish(self) -> None:
+        if not self.leaving:
+            return
+        current = torch.cuda.current_stream(self._buffer.device)
+        for stream in {self._stream, *(each.stream for each in self.leaving)}:
+            current.wait_stream(stream)
+        for storage, home, start, checksum, _ in self.leaving:
+            if home_of(storage) is home and home.slot_address:
+                if not torch.equal(checksum, self._checksum(start, home)):
+                    home.store(self._place(start, home))
+                home.show(storage, 0)
+        current.synchronize()
+        self.leaving, self._used_bytes = [], 0
+
+    def _place(self, start: int, home: Home) -> Tensor:
+        return self._buffer[start : start + home.bytes]
+
+    def _checksum(self, start: int, home: Home) -> Tensor:
+        return checksums.checksum(self._buffer.untyped_storage(), start, start + home.bytes)
+
+
+class Gradients:
+    """All methods but the hooks expect `moving.unseen()`."""
+
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+        self._handles: list[RemovableHandle] = []
+        self._courier: _Courier | None = None
+        self._backward_pass = -1
+
+    def watch(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Before each pass, so that these hooks come after any that the trainer has added."""
+        self.finish()
+        while self._handles:
+            self._handles.pop().remove()
+        holdings = self._holdings
+        hook = private.own_gradient_hook(functools.partial(_call, weakref.ref(self)))
+        self._handles += [p.register_post_accumulate_grad_hook(hook) for p in parameters]
+        if not (parameters and holdings.sends_all) or holdings.device.is_host:
+            self._courier = None
+        elif self._courier is None:
+            holdings.send_rest()
+            try:
+                self._courier = _Courier(holdings)
+            except torch.OutOfMemoryError:  # The weights have yet to leave.
+                self._courier = None
+
+    def are_leaving(self, viewed: Sequence[UntypedStorage]) -> bool:
+        leaving = self._courier.leaving if self._courier is not None else ()
+        return any(each.storage is storage for storage in viewed for each in leaving)
+
+    def finish(self) -> None:
+        if self._courier is not None:
+            with self._holdings.lock:
+                self._courier.finish()
+
+    def arrive(self, parameter: Tensor) -> None:
+        holdings = self._holdings
+        with holdings.lock, moving.unseen():
+            if (number := private.backward_pass()) != self._backward_pass:
+                self._backward_pass = number
+                private.after_backward(self._after_backward)
+            gradient = parameter.grad
+            # With `create_graph=True` it is an activation of the graph that backward has built.
+            is_final = gradient is not None and not gradient.requires_grad
+            storage = holdings.movable_storage(gradient) if is_final else None
+            if storage is not None and self._courier is not None:
+                holdings.forget([storage])
+                self._courier.send(storage)
+            elif storage is not None:
+                holdings.follow([gradient])
+            holdings.send_rest()  # With the state of an optimizer that steps in backward.
+            holdings.unload()
+
+    @private.untraced
+    def _after_backward(self) -> None:
+        with moving.unseen():
+            self.finish()
+        if self._holdings.sends_all:
+            self._holdings.device.release_idle_memory()
+
+
+@private.untraced
+def _call(gradients: weakref.ref[Gradients], parameter: Tensor) -> None:
+    if (found := gradients()) is not None:
+        found.arrive(parameter)

@@ -1,0 +1,266 @@
+"""Watches what the training loop does to a model's trained weights, outside its blocks.
+
+Every operation is right on a tensor at home, watched or not. Watching only keeps the device's
+memory low: it finds the state that an optimizer makes, whatever its class, and splits operations
+on whole models into parts.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .. import _engine
+from .._pytorch import moving, operators, patches, private, trees
+from .._tape import drawing
+from .._weights import survey
+from .._weights.homes import Kind
+from . import parts
+from .gradients import Gradients
+from .holdings import Holdings, writable_home
+
+#: These treat each row of their lists alone, and return nothing or one result for each.
+_BY_ROWS = re.compile(r"aten::(_foreach_\w+|_fused_(adamw?|sgd|adagrad)_|_amp_foreach_\w+_)")
+_UPDATE_FUNCTIONS = re.compile(r"_(single_tensor|multi_tensor|fused)_[a-z]+")
+
+Kwargs = dict[str, Any] | None
+
+
+class _Operator(NamedTuple):
+    #: A bit for each positional argument.
+    written: int
+    is_collective: bool
+    goes_by_rows: bool
+
+
+@functools.cache
+def _described(operator: Any) -> _Operator:
+    about, schema = operators.describe(operator), private.schema(operator)
+    is_collective = about.kind in (operators.Kind.COLLECTIVE, operators.Kind.REDUCE_SCATTER)
+    by_rows = schema is not None and _BY_ROWS.fullmatch(schema.name) is not None
+    by_rows = by_rows and not any(a.is_out for a in schema.arguments)
+    return _Operator(about.written, is_collective, by_rows)
+
+
+class Model(Protocol):
+    @property
+    def is_at_work(self) -> bool:
+        """Whether it is in its forward or is being moved, where nothing new is state."""
+
+    def measure_room(self) -> None: ...
+
+
+class Watcher:
+    def __init__(self, holdings: Holdings, model: Model) -> None:
+        self.holdings = holdings
+        self.gradients = Gradients(holdings)
+        self._model = weakref.ref(model)
+        #: Whether one of its optimizers has made a step, and whether one is at work now.
+        self.has_updated = self.is_updating = False
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._patches: patches.Patches | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self._patches is not None
+
+    def switch(self, on: bool) -> None:
+        """A thread is watched from its own call of this."""
+        self._patches = _watch_optimizers() if on else None
+        (_watchers.add if on else _watchers.discard)(self)
+        _engine.handle_outside(_handle if _watchers else None, drawing.for_retry)
+
+    # --- Optimizers ---
+
+    def trains_with(self, optimizer: Optimizer) -> bool:
+        if optimizer not in self._optimizers:
+            trained = [
+                p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]
+            ]
+            if not any(map(self.holdings.knows, survey.storages_of(trained))):
+                return False
+            self._optimizers.add(optimizer)
+            self.follow_state(optimizer)
+        return True
+
+    def follow_state(self, optimizer: Optimizer) -> None:
+        """For what was made unseen, or has only been handed to the optimizer."""
+        with moving.unseen():
+            state = list(vars(optimizer).get("state", {}).values())
+            self.holdings.follow(trees.tensors_in(state, []))
+
+    def begin_update(self) -> None:
+        self.is_updating = True
+        if private.backward_pass() < 0 and (model := self._model()) is not None:
+            model.measure_room()
+            self.switch(True)
+
+    def end_update(self) -> None:
+        self.is_updating = False
+        with moving.unseen():
+            self.holdings.send_rest()
+            self.holdings.unload()
+
+    # --- Operations ---
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        rows: list[slice] = []
+        if _described(operator).goes_by_rows:
+            with private.no_torch_function():
+                rows = parts.split(args, self.holdings.part_bytes, is_operator=True)
+        if len(rows) < 2:
+            return self._run_whole(operator, args, kwargs)
+        found = [self._run_whole(operator, tuple(parts.rows_of(args, r)), kwargs) for r in rows]
+        return None if found[0] is None else [result for results in found for result in results]
+
+    def _run_whole(self, operator: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+        holdings, about = self.holdings, _described(operator)
+        operands = _operands(args, kwargs)
+        viewed = survey.storages_of(operands)
+        written = survey.storages_of(_written(about, args, kwargs))
+        if self.gradients.are_leaving(viewed if about.is_collective else written):
+            with moving.unseen():
+                self.gradients.finish()
+        if about.is_collective:
+            holdings.busy.update(map(moving.storage_id, viewed))
+            holdings.forget(viewed)
+        if holdings.device.is_host:
+            self._load(viewed, written)
+        result = _engine.run_handled(operator, args, kwargs)
+        if (model := self._model()) is not None and not model.is_at_work:
+            self._follow(_engine.flatten(result), operands, viewed)
+        return result
+
+    def _load(self, viewed: list[UntypedStorage], written: list[UntypedStorage]) -> None:
+        used = {
+            home: any(storage is other for other in written)
+            for storage in viewed
+            if (home := writable_home(storage)) and home.kind is Kind.SHARED
+            if not home.slot_address
+        }
+        if used:
+            self.holdings.load(used, keeps_others=private.backward_pass() < 0)
+
+    def _follow(
+        self, results: list[Tensor], operands: list[Tensor], viewed: list[UntypedStorage]
+    ) -> None:
+        """Outside an update, only what is as large as its source may be an EMA or the like."""
+        holdings = self.holdings
+        with private.no_torch_function():
+            made = [t for t in results if not any(_views(t, storage) for storage in viewed)]
+            if made and not self.is_updating:
+                sources = [t for t in operands if any(map(holdings.knows, survey.storages_of([t])))]
+                sizes = {tensor.numel() for tensor in sources}
+                made = [tensor for tensor in made if tensor.numel() in sizes]
+            followed = holdings.follow(made)
+        if followed:
+            with moving.unseen():
+                holdings.make_room(followed)
+
+
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+
+def _views(tensor: Tensor, storage: UntypedStorage) -> bool:
+    return any(storage is own for own in survey.storages_of([tensor]))
+
+
+def _operands(args: tuple[Any, ...], kwargs: Kwargs) -> list[Tensor]:
+    return _engine.flatten((*args, *kwargs.values()) if kwargs else args)
+
+
+def _written(about: _Operator, args: tuple[Any, ...], kwargs: Kwargs) -> list[Tensor]:
+    """A tensor that is given by keyword is nearly always `out=`."""
+    return _operands(tuple(a for n, a in enumerate(args) if about.written >> n & 1), kwargs)
+
+
+def _watcher_of(tensors: list[Tensor]) -> Watcher | None:
+    watchers, viewed = list(_watchers), survey.storages_of(tensors)
+    found = [w for w in watchers if any(map(w.holdings.knows, viewed))]
+    return next(iter([w for w in watchers if w.is_updating] or found), None)
+
+
+@private.untraced
+def _handle(operator: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    watcher = None if private.is_in_backward_formula() else _watcher_of(_operands(args, kwargs))
+    if watcher is None:
+        return _engine.run_handled(operator, args, kwargs)
+    return watcher.run(operator, args, kwargs)
+
+
+# --- Optimizers ----------------------------------------------------------------------------------
+
+
+def _watchers_of(optimizer: Optimizer) -> Iterator[Watcher]:
+    return (watcher for watcher in list(_watchers) if watcher.trains_with(optimizer))
+
+
+@private.untraced
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    for watcher in _watchers_of(optimizer):
+        watcher.begin_update()
+
+
+@private.untraced
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    for watcher in _watchers_of(optimizer):
+        watcher.has_updated = True
+        watcher.end_update()
+
+
+def _loading(load: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(load)
+    def wrapper(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        watchers = list(_watchers_of(optimizer))
+        try:
+            for watcher in watchers:
+                watcher.begin_update()
+            load(optimizer, *args, **kwargs)
+        finally:
+            for watcher in watchers:
+                watcher.follow_state(optimizer)
+                watcher.end_update()
+
+    return wrapper
+
+
+def _in_parts(function: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> None:
+        if torch.compiler.is_compiling() or torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        watcher = _watcher_of(_engine.flatten(args))
+        if watcher is None:
+            return function(*args, **kwargs)
+        holdings = watcher.holdings
+        with moving.unseen():
+            watcher.gradients.finish()
+            rows = parts.split(args, holdings.part_bytes, is_operator=False)
+        if not rows:
+            return function(*args, **kwargs)
+        return parts.update(functools.partial(function, **kwargs), args, rows, holdings)
+
+    return wrapper
+
+
+@patches.shared
+def _watch_optimizers(changes: patches.Patches) -> None:
+    changes.add("optimizer hooks", register_optimizer_step_pre_hook(_before_step).remove)
+    changes.add("optimizer hooks", register_optimizer_step_post_hook(_after_step).remove)
+    changes.wrap("torch.optim.Optimizer.load_state_dict", _loading)
+    for name in {kind.__module__ for kind in Optimizer.__subclasses__()}:
+        module = sys.modules.get(name) if name.startswith("torch.optim.") else None
+        for function in filter(_UPDATE_FUNCTIONS.fullmatch, dir(module)):
+            changes.wrap("torch.optim's update functions", _in_parts, module, function)

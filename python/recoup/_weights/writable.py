@@ -1,0 +1,167 @@
+"""Homes for what changes in every step: trained weights, gradients and optimizer state.
+
+The device's kernels can read and write each of them where it lies, so no optimizer has to know.
+On a GPU that takes pinned memory, and on the CPU a shared mapping of a file.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from .. import _engine
+from .._devices.device import Device, Tier
+from .._devices.folders import folder_on_disk
+from .._pytorch import storages
+from .._ranks import ranks
+from ..errors import RecoupError
+from ..settings import Settings
+from .homes import Home, Homes, Kind, has_spare_ram, is_exported, taken_bytes
+from .survey import address, span_bytes
+
+_ALIGNMENT_BYTES = 64
+#: Gradients and temporaries want their homes again within this many passes, even if accumulated.
+_SPARE_PASSES = 64
+
+_Size = tuple[int, int]
+
+
+class WritableHomes(Homes):
+    def __init__(self, device: Device, settings: Settings) -> None:
+        super().__init__(device, settings)
+        if self._folder is None and device.is_host and settings.trained == "stream":
+            self._folder = folder_on_disk()
+        #: Whether a weight that requires a gradient gets a writable home.
+        self.takes_trained = False
+        self._writable_file: _engine.WeightFile | None = None
+        #: Homes whose tensors are gone, each with the pass in which it went. Pinning is slow.
+        self._spares: dict[_Size, list[tuple[int, Home]]] = {}
+        self._passes = 0
+        self._has_warned = False
+
+    @property
+    def obstacle(self) -> str | None:
+        """What the user would have to do before there can be any writable home."""
+        settings, device = self._settings, self._device
+        if device.is_host:
+            if self._folder is None:
+                return "pass offload_dir="
+            return "raise disk_budget=" if settings.disk_budget == 0 else None
+        if not self._may_use_ram:
+            return "use a GPU that has memory of its own"
+        if not settings.offload:
+            return "leave out offload=False"
+        return "raise host_budget=" if settings.host_budget == 0 else None
+
+    def make(self, data: Tensor, *, in_ram: bool) -> Home | None:
+        if not (self.takes_trained and data.requires_grad):
+            return super().make(data, in_ram=in_ram)
+        storage, count = data.untyped_storage(), span_bytes(data)
+        is_mapped = self._find_checkpoint(data) is not None
+        if not is_mapped and (storage.nbytes() != count or is_exported(storage)):
+            return None
+        start = int(data.storage_offset()) * data.itemsize
+        home = self.copy_of(storages.bytes_of(storage)[start : start + count])
+        if is_mapped:
+            _engine.count_pages(address(data), count, True)
+        return home
+
+    def should_move(self, home: Home, data: Tensor, *, in_ram: bool) -> bool:
+        if self.takes_trained and data.requires_grad and not home.is_writable:
+            home.is_writable = home.kind is Kind.PINNED
+            return not home.is_writable
+        return not home.is_writable and super().should_move(home, data, in_ram=in_ram)
+
+    def copy_of(self, source: Tensor) -> Home | None:
+        """Of these bytes on the device. None, with one warning, if there is no room."""
+        home = self.empty_like(source)
+        if home is not None:
+            try:
+                home.store(source)
+            except RecoupError as error:
+                self._warn(error)
+                return None
+        return home
+
+    def empty_like(self, source: Tensor) -> Home | None:
+        size = len(source), address(source) % _ALIGNMENT_BYTES * self._device.is_host
+        spares = self._spares.get(size)
+        home = spares.pop()[1] if spares else self._new(source)
+        if home is not None:
+            home.is_writable, home.maker = True, weakref.ref(self)
+            parts = (size, home.native, home.kind, home.tier)
+            weakref.finalize(home, _keep_spare, home.maker, *parts).atexit = False
+        return home
+
+    def begin_pass(self) -> None:
+        self._passes += 1
+        self.drop_spares(self._passes - _SPARE_PASSES)
+
+    def drop_spares(self, before_pass: float = float("inf")) -> None:
+        old = [s for s in self._spares.values() if any(number < before_pass for number, _ in s)]
+        if old:
+            self._device.synchronize()  # A kernel may still be using one.
+            for spares in old:
+                spares[:] = [spare for spare in spares if spare[0] >= before_pass]
+            self.finish()
+
+    def _new(self, source: Tensor) -> Home | None:
+        if self.obstacle is not None:
+            return None
+        try:
+            if self._device.is_host:
+                return self._in_file(source)
+            if not self._has_ram_for(len(source)):
+                self.drop_spares()
+            return self._pinned_anew(len(source))
+        except RecoupError as error:
+            self._warn(error)
+            return None
+
+    def _in_file(self, source: Tensor) -> Home:
+        tier, count = self._tier(self._folder), len(source)
+        if not tier.native.set_aside(taken_bytes(tier) + count):
+            raise RecoupError(f"there is no more room in {self._folder!r}, within disk_budget")
+        self._writable_file = self._writable_file or self._new_file()
+        return Home(self._writable_file.reserve(address(source), count), Kind.SHARED, count, tier)
+
+    def _has_ram_for(self, count: int) -> bool:
+        """Only a stated `host_budget` binds. By default, offloaded values get what is left."""
+        tier = self._tier(None)
+        wanted_bytes = taken_bytes(tier) + count
+        if self._settings.host_budget is None:
+            tier.native.set_aside(min(wanted_bytes, tier.native.describe()["capacity_bytes"]))
+        elif not tier.native.set_aside(wanted_bytes):
+            return False
+        return has_spare_ram(count)
+
+    def _pinned_anew(self, count: int) -> Home:
+        if not self._has_ram_for(count):
+            raise RecoupError("there is no more room in RAM, within host_budget")
+        native = _engine.pin_home(self._device.ordinal, count)
+        return Home(native, Kind.PINNED, count, self._tier(None))
+
+    def _warn(self, cause: object) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            place = "in memory" if self._device.is_host else "on the GPU"
+            ranks.warn_once(
+                "trained",
+                f"some trained weights, gradients or optimizer state stay {place}: {cause}.",
+            )
+
+
+def _keep_spare(
+    maker: weakref.ref[WritableHomes],
+    size: _Size,
+    native: _engine.Home,
+    kind: Kind,
+    tier: Tier | None,
+) -> None:
+    if (homes := maker()) is not None:
+        native.unload()
+        with torch.inference_mode(False):
+            spare = Home(native, kind, size[0], tier)
+        homes._spares.setdefault(size, []).append((homes._passes, spare))

@@ -212,7 +212,7 @@ class TrainedPlacement:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if self.lean_bytes is not None:  # That step made them.
             spare_bytes += sum(gradient.nbytes for gradient in gradients)
-        holdings.follow(gradients)
+        holdings.adopt(gradients)
         if not self._is_short and (self._passes == 1 or not was_sending_all):
             movable_bytes = holdings.staying_bytes + holdings.away_bytes * was_sending_all
             room_bytes = self._room_for_trained(device) + holdings.staying_bytes + frozen_bytes

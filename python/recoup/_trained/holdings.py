@@ -50,7 +50,7 @@ class Holdings:
 
     def knows(self, storage: UntypedStorage) -> bool:
         key = moving.storage_id(storage)
-        return key in self.weights or key in self._staying or writable_home(storage) is not None
+        return key in self.weights or key in self._staying or key in self._away
 
     def movable_storage(self, tensor: object) -> UntypedStorage | None:
         """That of a tensor on the device which has it all, unless that is a small vector."""
@@ -70,6 +70,13 @@ class Holdings:
         with self.lock:
             self._staying.update({moving.storage_id(storage): storage for storage in found})
         return found
+
+    def adopt(self, tensors: Sequence[Tensor]) -> None:
+        """Follows them, even if they went home under earlier settings."""
+        self.follow(tensors)
+        with self.lock:
+            found = filter(writable_home, survey.storages_of(tensors))
+            self._away.update({moving.storage_id(storage): storage for storage in found})
 
     def forget(self, viewed: Iterable[UntypedStorage]) -> None:
         with self.lock:

@@ -33,7 +33,7 @@ from .holdings import Holdings, writable_home
 
 #: These treat each row of their lists alone, and return nothing or one result for each.
 _BY_ROWS = re.compile(r"aten::(_foreach_\w+|_fused_(adamw?|sgd|adagrad)_|_amp_foreach_\w+_)")
-_UPDATE_FUNCTIONS = re.compile(r"_(single_tensor|multi_tensor|fused)_[a-z]+")
+_UPDATE_FUNCTIONS = re.compile(r"_(single_tensor|multi_tensor|fused)_(?!doc)[a-z]+")
 
 Kwargs = dict[str, Any] | None
 
@@ -99,7 +99,7 @@ class Watcher:
         """For what was made unseen, or has only been handed to the optimizer."""
         with moving.unseen():
             state = list(vars(optimizer).get("state", {}).values())
-            self.holdings.follow(trees.tensors_in(state, []))
+            self.holdings.adopt(trees.tensors_in(state, []))
 
     def begin_update(self) -> None:
         self.is_updating = True
@@ -130,18 +130,23 @@ class Watcher:
         operands = _operands(args, kwargs)
         viewed = survey.storages_of(operands)
         written = survey.storages_of(_written(about, args, kwargs))
-        if self.gradients.are_leaving(viewed if about.is_collective else written):
-            with moving.unseen():
-                self.gradients.finish()
-        if about.is_collective:
-            holdings.busy.update(map(moving.storage_id, viewed))
-            holdings.forget(viewed)
+        for watcher in list(_watchers):  # One operation may take the gradients of several models.
+            watcher._hand_over(viewed if about.is_collective else written, about.is_collective)
         if holdings.device.is_host:
             self._load(viewed, written)
         result = _engine.run_handled(operator, args, kwargs)
         if (model := self._model()) is not None and not model.is_at_work:
             self._follow(_engine.flatten(result), operands, viewed)
         return result
+
+    def _hand_over(self, viewed: list[UntypedStorage], is_collective: bool) -> None:
+        """To an operation that writes to them, or that may go on after it has returned."""
+        if self.gradients.are_leaving(viewed):
+            with moving.unseen():
+                self.gradients.finish()
+        if is_collective:
+            self.holdings.busy.update(map(moving.storage_id, viewed))
+            self.holdings.forget(viewed)
 
     def _load(self, viewed: list[UntypedStorage], written: list[UntypedStorage]) -> None:
         used = {
@@ -237,6 +242,8 @@ def _loading(load: Callable[..., None]) -> Callable[..., None]:
 
 
 def _in_parts(function: Callable[..., None]) -> Callable[..., None]:
+    has_gaps = function.__name__.endswith("_adafactor")
+
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> None:
         if torch.compiler.is_compiling() or torch.is_grad_enabled():
@@ -246,8 +253,9 @@ def _in_parts(function: Callable[..., None]) -> Callable[..., None]:
             return function(*args, **kwargs)
         holdings = watcher.holdings
         with moving.unseen():
-            watcher.gradients.finish()
-            rows = parts.split(args, holdings.part_bytes, is_operator=False)
+            for each in list(_watchers):
+                each.gradients.finish()
+            rows = parts.split(args, holdings.part_bytes, is_operator=False, has_gaps=has_gaps)
         if not rows:
             return function(*args, **kwargs)
         return parts.update(functools.partial(function, **kwargs), args, rows, holdings)
@@ -260,7 +268,8 @@ def _watch_optimizers(changes: patches.Patches) -> None:
     changes.add("optimizer hooks", register_optimizer_step_pre_hook(_before_step).remove)
     changes.add("optimizer hooks", register_optimizer_step_post_hook(_after_step).remove)
     changes.wrap("torch.optim.Optimizer.load_state_dict", _loading)
-    for name in {kind.__module__ for kind in Optimizer.__subclasses__()}:
+    # Adafactor's class gives "torch.optim" as its module.
+    for name in {kind.__init__.__module__ for kind in Optimizer.__subclasses__()}:
         module = sys.modules.get(name) if name.startswith("torch.optim.") else None
         for function in filter(_UPDATE_FUNCTIONS.fullmatch, dir(module)):
             changes.wrap("torch.optim's update functions", _in_parts, module, function)

@@ -19,18 +19,23 @@ from .._weights.homes import Home
 from .holdings import Holdings, writable_home
 
 
-def split(args: Sequence[Any], part_bytes: int, *, is_operator: bool) -> list[slice]:
-    """The rows of each part. No part at all where splitting might change a result."""
+def split(
+    args: Sequence[Any], part_bytes: int, *, is_operator: bool, has_gaps: bool = False
+) -> list[slice]:
+    """The rows of each part. No part at all where splitting might change a result.
+
+    `has_gaps` says that a row has None for the state that its shape does not need.
+    """
     lists = [arg for arg in args if isinstance(arg, list) and arg]
-    columns = [column for column in lists if isinstance(column[0], Tensor)]
+    columns = [column for column in lists if any(isinstance(item, Tensor) for item in column)]
     if not columns or any(len(column) != len(lists[0]) for column in lists):
         return []
     # SGD has None for a buffer that is still to be made, and takes another way if only some are.
-    if any(len({item is None for item in column}) > 1 for column in lists):
+    if not has_gaps and any(len({item is None for item in column}) > 1 for column in lists):
         return []
     if any(isinstance(arg, Tensor) and arg.numel() > 1 for arg in args):  # A scalar for each row.
         return []
-    rows = list(zip(*columns, strict=True))
+    rows = [tuple(t for t in row if t is not None) for row in zip(*columns, strict=True)]
     if not all(
         type(t) in (Tensor, nn.Parameter) and survey.is_ordinary(t) for r in rows for t in r
     ):

@@ -178,8 +178,8 @@ class BlockWeights:
             window.settle_for(self)
             self._taken = taken = self._taken or window.new_taken()
             is_nested = bool(taken)
-            if not is_nested and sum(weight.was_written_at_home() for weight in self._weights):
-                group.forget()
+            if not is_nested:
+                self.forget_if_written()
             try:
                 window.native.take(group, in_backward, device.stream(), taken)
             except RecoupError as error:
@@ -272,6 +272,11 @@ class BlockWeights:
     def is_unchanged(self) -> bool:
         with moving.unseen():
             return all(w.is_at_home and id(w.tensor) not in self.staying for w in self._weights)
+
+    def forget_if_written(self) -> None:
+        """What has been fetched of its weights, if PyTorch has counted a write to them since."""
+        if self.group is not None and sum(w.was_written_at_home() for w in self._weights):
+            self.group.forget()
 
     def unreachable_storages(self) -> list[int]:
         return [moving.storage_id(w.storage) for w in self._weights if not w.home.is_reachable]

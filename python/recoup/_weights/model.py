@@ -232,6 +232,10 @@ class ModelWeights:
                 for block in self.blocks:
                     block.end_uses()
                 window.end_pass()  # Of a model around this one, which may fetch for it.
+                # Found only at a block's turn, an update would spoil the fetch that ran ahead.
+                with moving.unseen():
+                    for block in self.blocks if self.trained_leave else ():
+                        block.forget_if_written()
                 self._copies += touch.copies_of(touch.guard_all_views(left, may_be_saved=True))
                 window.passes += 1
         if torch.is_grad_enabled() and not private.is_transformed():

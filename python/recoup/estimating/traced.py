@@ -33,7 +33,7 @@ _LEAST_IDLE_SHARE = 0.1
 TRAINED_BYTES = "trained_bytes"
 #: Clipping reads the gradients for their norm, and then reads and writes them.
 _CLIP_PASSES, _CLIP_CROSSINGS = 3, 2
-#: An update holds one part that is coming, one that is being updated and one that is leaving.
+#: An update goes by parts of a block's size: one is coming, one being updated and one leaving.
 _PARTS_AT_ONCE = 3
 _BACKWARD_SHARE = 2 / 3
 
@@ -159,7 +159,7 @@ class Trace:
             gradients_bytes=held.gradients_bytes - away.gradients_bytes,
             optimizer_bytes=held.optimizer_bytes - away.optimizer_bytes,
         )
-        parts_bytes = _PARTS_AT_ONCE * held.largest_bytes * sum(away) // held.trained_bytes
+        parts_bytes = _PARTS_AT_ONCE * max(calls[TRAINED_BYTES])
         after_step_bytes = left.gradients_bytes * training.adds_gradients + parts_bytes
         # So that a plan lets no weights stay where the update needs the room.
         last_bytes, *peaks = calls["after_backward_bytes"]

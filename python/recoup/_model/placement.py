@@ -80,6 +80,8 @@ class Placement:
 
     def close(self) -> None:
         _placements.discard(self)
+        if self.weights.device is not None:
+            self.weights.device.listeners.pop(self, None)
         self.trained.close()
         _watch_between_steps()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torch import UntypedStorage, nn
+from torch import nn
 
 from .._devices.device import Device
 from .._devices.registry import device_for
@@ -85,8 +85,10 @@ class TrainedPlacement:
                 self._watcher.gradients.watch([])
 
     def bring_back(self) -> None:
+        """Once nothing is streamed any more."""
         if self._watcher is not None:
             with moving.unseen():
+                self._watcher.holdings.adopt(self._parameters)
                 self._watcher.holdings.bring_back()
                 self._watcher.holdings.homes.drop_spares()
 
@@ -151,6 +153,7 @@ class TrainedPlacement:
             holdings = self._holdings_on(device, homes)
             holdings.part_bytes = max(sum(p.nbytes + 512 for p in each) for each in found)
             own = survey.storages_of(survey.all_parts(weights.model))
+            holdings.parameters = self._parameters
             holdings.weights = {moving.storage_id(s) for s in survey.storages_of(self._parameters)}
             # A cast or `p.data = new` has made these, and they are weights after all.
             holdings.forget(own)
@@ -203,10 +206,7 @@ class TrainedPlacement:
     def _settle(self, watcher: Watcher, frozen_bytes: int) -> bool:
         """Makes room for the coming step. Returns whether the loop still has to be watched."""
         holdings, weights = watcher.holdings, self._weights
-        watcher.is_updating = False
-        watcher.gradients.finish()
-        holdings.busy.clear()
-        holdings.homes.begin_pass()
+        watcher.begin_pass()
         device, was_sending_all = holdings.device, holdings.sends_all
         spare_bytes = self._spare_bytes(device) + frozen_bytes - (self.lean_bytes or 0)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
@@ -224,7 +224,7 @@ class TrainedPlacement:
         holdings.sends_all |= self._is_short
         holdings.send_rest()
         if not holdings.sends_all and spare_bytes < 0:
-            holdings.send(-spare_bytes)
+            holdings.send(-spare_bytes, gradients_too=False)
         elif self._passes == 1 and not holdings.sends_all and spare_bytes > 2 * holdings.away_bytes:
             holdings.bring_back()
         is_ample = watcher.has_updated and spare_bytes > (self.lean_bytes or 0)
@@ -257,7 +257,7 @@ class TrainedPlacement:
         holdings, self._has_fitted = self._watcher.holdings, False
         self._watch(True)
         with moving.unseen():
-            if holdings.send(count, sparing=self._gradient_storages()):
+            if holdings.send(count, gradients_too=False):
                 return True
         self._is_short = True
         self.before_pass(frozen_bytes)
@@ -269,7 +269,7 @@ class TrainedPlacement:
             return False
         holdings = self._watcher.holdings
         with moving.unseen():
-            if holdings.send(holdings.part_bytes, sparing=self._gradient_storages()):
+            if holdings.send(holdings.part_bytes, gradients_too=False):
                 return True
             self._is_short = True
             sent_bytes = holdings.send(holdings.part_bytes)
@@ -278,6 +278,3 @@ class TrainedPlacement:
                 if sent_bytes < holdings.part_bytes:
                     sent_bytes += holdings.send_one(storage)
         return sent_bytes > 0
-
-    def _gradient_storages(self) -> list[UntypedStorage]:
-        return survey.storages_of(p.grad for p in self._parameters if p.grad is not None)

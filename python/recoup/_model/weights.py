@@ -37,8 +37,6 @@ class WeightsSite:
 
     def begin(self, device: Device | None, earlier: WeightsSite | None) -> None:
         """Weights that the earlier settings streamed go on from their homes, if these allow."""
-        if earlier is not None:
-            earlier.placement.trained.bring_back()
         if earlier is not None and earlier.weights and earlier.weights.device is not None:
             before, kind = earlier.weights.device, self.weights.settings.weights
             if kind == "keep" or (kind == "auto" and before.is_host):
@@ -46,6 +44,8 @@ class WeightsSite:
             else:
                 earlier.weights.let_go(into_memory=False)
                 device = device or before
+        if earlier is not None and self.weights.settings.trained != "stream":
+            earlier.placement.trained.bring_back()
         if device is not None:
             self._moves.to(device)
         self.placement.review()

@@ -30,7 +30,8 @@ class Holdings:
         self.part_bytes = 0
         #: Whether all goes home, and not only what does not fit.
         self.sends_all = False
-        #: The ids of the storages of the trained weights, which are not this class's to move.
+        #: The blocks' trained weights, which are not this class's to move, and their storages' ids.
+        self.parameters: Sequence[Tensor] = ()
         self.weights: Collection[int] = ()
         #: Those that a collective may still be using.
         self.busy: set[int] = set()
@@ -78,19 +79,35 @@ class Holdings:
             found = filter(writable_home, survey.storages_of(tensors))
             self._away.update({moving.storage_id(storage): storage for storage in found})
 
-    def forget(self, viewed: Iterable[UntypedStorage]) -> None:
+    def forget(self, viewed: Iterable[UntypedStorage] | None = None) -> None:
+        """With None, all that are on the device."""
         with self.lock:
-            for storage in viewed:
+            for storage in list(self._staying.values()) if viewed is None else viewed:
                 self._staying.pop(moving.storage_id(storage), None)
 
     # --- Moving ---
 
-    def send(self, count: float, sparing: Sequence[UntypedStorage] = ()) -> int:
-        """The oldest, until that many bytes have left the device. Returns how many have."""
+    def send(
+        self, count: float, sparing: Sequence[UntypedStorage] = (), *, gradients_too: bool = True
+    ) -> int:
+        """The oldest state, until that many bytes have left the device. Returns how many have.
+
+        Gradients go last, since they would have to go again in each step.
+        """
         sent_bytes, spared = 0, set(map(moving.storage_id, sparing))
+        if count <= 0 or not self._staying:
+            return 0
         with self.lock:
-            for key, storage in list(self._staying.items()) if count > 0 else ():
-                if sent_bytes < count and key not in spared:
+            last = survey.storages_of(p.grad for p in self.parameters if p.grad is not None)
+            gradients = set(map(moving.storage_id, last))
+            for key, storage in sorted(
+                self._staying.items(), key=lambda pair: pair[0] in gradients
+            ):
+                if (
+                    sent_bytes < count
+                    and key not in spared
+                    and (gradients_too or key not in gradients)
+                ):
                     sent_bytes += self.send_one(storage)
         return sent_bytes
 
@@ -121,24 +138,22 @@ class Holdings:
         self.send(self.device.allocated_bytes() + spare_bytes - self.ceiling_bytes, sparing)
 
     def bring_back(self, only: Collection[int] | None = None) -> None:
-        """As far as they fit."""
-        self.unload()
+        """If all of them fit."""
         device = self.device
-        for key, storage in list(self._away.items()):
-            if (only is not None and key not in only) or is_exported(storage):
-                continue
-            count = storage.nbytes()
-            if not (has_spare_ram(count) if device.is_host else 2 * count < self._free_bytes()):
-                break
-            if (home := home_of(storage)) is not None:
-                device.synchronize()
+        away = {k: s for k, s in self._away.items() if only is None or k in only}
+        count = sum(storage.nbytes() for storage in away.values())
+        if not count or not (has_spare_ram(count) if device.is_host else count < self._half_free()):
+            return
+        self.unload()
+        device.synchronize()
+        for key, storage in away.items():
+            if (home := home_of(storage)) is not None and not is_exported(storage):
                 with patches.uninterrupted():
                     home.give_up(storage)
-                self._staying[key] = storage
-            del self._away[key]
+                    self._staying[key] = self._away.pop(key)
 
-    def _free_bytes(self) -> int:
-        return self.device.room().free_bytes
+    def _half_free(self) -> int:
+        return self.device.room().free_bytes // 2
 
     # --- Homes in a file ---
 

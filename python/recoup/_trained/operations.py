@@ -82,6 +82,15 @@ class Watcher:
         (_watchers.add if on else _watchers.discard)(self)
         _engine.handle_outside(_handle if _watchers else None, drawing.for_retry)
 
+    def begin_pass(self) -> None:
+        holdings = self.holdings
+        if self.is_updating:  # This is a closure, and what was made since may be its inputs.
+            holdings.forget()
+        self.is_updating = False
+        self.gradients.finish()
+        holdings.busy.clear()
+        holdings.homes.begin_pass()
+
     # --- Optimizers ---
 
     def trains_with(self, optimizer: Optimizer) -> bool:
@@ -222,6 +231,8 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     for watcher in _watchers_of(optimizer):
         watcher.has_updated = True
+        if not watcher.is_updating:
+            watcher.follow_state(optimizer)
         watcher.end_update()
 
 

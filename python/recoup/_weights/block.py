@@ -345,7 +345,7 @@ class BlockWeights:
         self.window = None
         with moving.unseen():
             for weight in weights if into_memory else ():
-                is_on_disk = weight.home.kind is Kind.DISK and weight.is_at_home
+                is_on_disk = weight.home.kind in (Kind.DISK, Kind.SHARED) and weight.is_at_home
                 if (
                     is_on_disk
                     and has_spare_ram(weight.home.bytes)

@@ -14,7 +14,7 @@
 
 #include <cmocka.h>
 
-enum { GROUPS = 5, HOMES = 2, MOST_SLOTS = 4, SKIP = 77 };
+enum { GROUPS = 6, WRITABLE = 5, HOMES = 2, MOST_SLOTS = 4, SKIP = 77 };
 
 /* The second is read in two pieces. */
 static const size_t HOME_BYTES[HOMES] = {1000, (4 << 20) + 12345};
@@ -28,7 +28,7 @@ static struct {
     recoup_window *window;
     rc_span slots[MOST_SLOTS];
     size_t claimed_count;
-    int checkpoint;
+    int checkpoint, own_descriptor;
     char *contents[GROUPS][HOMES];
     recoup_home *homes[GROUPS][HOMES];
     recoup_group *groups[GROUPS];
@@ -43,13 +43,22 @@ static void *claim(void *context, size_t slot, size_t bytes) {
     return rig.slots[slot].data;
 }
 
+static recoup_status make_writable(const char *contents, size_t bytes, recoup_home **home) {
+    recoup_weight_file *file = NULL;
+    recoup_status status = recoup_weight_file_new(".", &file);
+    if (!status) status = recoup_home_reserve(file, contents, bytes, home);
+    recoup_weight_file_free(file);
+    return status ? status : recoup_home_store(*home, contents);
+}
+
 /* The groups take turns in lying in a checkpoint, a file of their own, pinned and ordinary memory.
- */
+ * The last has writable homes. */
 static recoup_status make_home(size_t group, size_t index, recoup_weight_file *checkpoint,
                                recoup_weight_file *own) {
     char *contents = rig.contents[group][index];
     size_t bytes = HOME_BYTES[index];
     recoup_home **home = &rig.homes[group][index];
+    if (group == WRITABLE) return make_writable(contents, bytes, home);
     if (group % 4 == 0) {
         off_t offset = lseek(rig.checkpoint, 0, SEEK_END);
         assert_int_equal(write(rig.checkpoint, contents, bytes), bytes);
@@ -69,6 +78,7 @@ static recoup_status build(void) {
         recoup_window_new(ordinal, &(recoup_window_host){.claim = claim}, &rig.window);
     if (!status) status = recoup_weight_file_open(rig.checkpoint, "model.bin", &checkpoint);
     if (!status) status = recoup_weight_file_new(".", &own);
+    rig.own_descriptor = seen.descriptor;
     for (size_t group = 0; group < GROUPS && !status; group++) {
         for (size_t i = 0; i < HOMES && !status; i++) status = make_home(group, i, checkpoint, own);
         if (!status)
@@ -229,13 +239,44 @@ static void test_a_failed_read_is_an_error_and_the_next_pass_tries_again(void **
     faults = (disk_faults){.interrupts = true, .most_bytes = 1 << 20};
     assert_step_is_right();
     /* The latest file is the second group's. */
-    assert_int_equal(ftruncate(seen.descriptor, 8192), 0);
-    assert_int_equal(ftruncate(seen.descriptor, (off_t)SLOT_BYTES), 0);
+    assert_int_equal(ftruncate(rig.own_descriptor, 8192), 0);
+    assert_int_equal(ftruncate(rig.own_descriptor, (off_t)SLOT_BYTES), 0);
     assert_int_equal(recoup_window_clear(rig.window), RECOUP_OK);
     assert_int_equal(run_pass(RECOUP_FORWARD, false), RECOUP_IO);
     assert_non_null(strstr(recoup_last_error(), "checksum"));
     assert_string_equal(device_finish(rig.device), "");
     assert_int_equal(rig.wrong_count, 0);
+}
+
+static void test_a_write_to_a_writable_home_reaches_its_file(void **state) {
+    (void)state;
+    recoup_home *home = rig.homes[WRITABLE][1];
+    char *data = recoup_home_data(home);
+    char *contents = rig.contents[WRITABLE][1];
+    assert_int_equal((uintptr_t)data % 64, (uintptr_t)contents % 64);
+    assert_int_equal(recoup_home_load(home, true), RECOUP_OK);
+    data[HOME_BYTES[1] - 1] = contents[HOME_BYTES[1] - 1] = 99;
+    recoup_home_unload(home);
+    recoup_pages pages = recoup_pages_count(data, HOME_BYTES[1], false);
+    assert_int_equal(pages.read_bytes + pages.written_bytes, 0);
+    assert_step_is_right();
+
+    contents[0] = 98;
+    faults = (disk_faults){.interrupts = true, .most_bytes = 1 << 20};
+    assert_int_equal(recoup_home_store(home, contents), RECOUP_OK);
+    assert_memory_equal(data, contents, HOME_BYTES[1]);
+    faults = (disk_faults){.errors[RC_OUT] = ENOSPC};
+    assert_int_equal(recoup_home_store(home, contents), RECOUP_FULL);
+    assert_int_equal(recoup_home_store(rig.homes[1][1], contents), RECOUP_INVALID);
+}
+
+static void test_a_writable_home_that_cannot_be_read_is_an_error(void **state) {
+    (void)state;
+    recoup_home *home = rig.homes[WRITABLE][1];
+    if (madvise(NULL, 0, 22 /* MADV_POPULATE_READ */) != 0) skip();
+    assert_int_equal(ftruncate(seen.descriptor, 0), 0);
+    assert_int_equal(recoup_home_load(home, false), RECOUP_IO);
+    assert_int_equal(recoup_home_load(home, true), RECOUP_IO);
 }
 
 static void test_each_allocation_may_fail(void **state) {
@@ -301,6 +342,8 @@ int main(int argument_count, char **arguments) {
         TEST(test_a_taken_slot_is_never_filled),
         TEST(test_a_write_reaches_the_next_pass_but_not_the_checkpoint),
         TEST(test_a_failed_read_is_an_error_and_the_next_pass_tries_again),
+        TEST(test_a_write_to_a_writable_home_reaches_its_file),
+        TEST(test_a_writable_home_that_cannot_be_read_is_an_error),
         TEST(test_each_allocation_may_fail),
         TEST(test_ignoring_a_wait_or_reusing_a_slot_early_is_noticed),
         TEST(test_each_driver_call_may_fail),

@@ -238,7 +238,6 @@ static void test_a_failed_read_is_an_error_and_the_next_pass_tries_again(void **
     assert_non_null(strstr(recoup_last_error(), "cannot read"));
     faults = (disk_faults){.interrupts = true, .most_bytes = 1 << 20};
     assert_step_is_right();
-    /* The latest file is the second group's. */
     assert_int_equal(ftruncate(rig.own_descriptor, 8192), 0);
     assert_int_equal(ftruncate(rig.own_descriptor, (off_t)SLOT_BYTES), 0);
     assert_int_equal(recoup_window_clear(rig.window), RECOUP_OK);

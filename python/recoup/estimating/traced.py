@@ -210,6 +210,8 @@ class Trace:
             return [kept]
         if training.weights == "stream":
             return [self._streaming("stream")]
+        if self.away is not None and self.away.weights_bytes:
+            return [self._streaming("auto")]
         is_planned = policy.name == "auto" and training.budget.kind not in ("extra", "min")
         has_home = kept.links or kept.home
         return [kept, self._streaming("auto")] if is_planned and has_home else [kept]
@@ -217,14 +219,19 @@ class Trace:
     def _streaming(self, weights: str, streamed_bytes: int | None = None) -> Profile:
         """As in training, weights go to a drive unless they fit in the ample part of the RAM.
 
-        Trained weights never do.
+        Trained weights never do, and have their room in RAM already.
         """
         profile = self.kept.with_weights(weights)
         training, own_bytes = self.training, profile.weight_bytes
         all_bytes, idle_bytes = training.experts * own_bytes, (training.experts - 1) * own_bytes
+        if self.away is not None and self.away.weights_bytes == own_bytes:
+            home = _link("host", 0, training.machine.offload_bytes_per_second)
+            return dataclasses.replace(
+                profile, home=home, memory=profile.memory.holding(-idle_bytes)
+            )
         ram = next((link for link in profile.links if link.name == "host"), None)
         ample_bytes = ram.capacity_bytes - ram.scarce_bytes if ram else 0
-        if self.away is not None or not ample_bytes < all_bytes <= training.disk_bytes:
+        if not ample_bytes < all_bytes <= training.disk_bytes:
             return _with_idle_away(profile, idle_bytes)
         rates, links, share = _rates_of(training), [], 0.0
         if ram:
@@ -259,8 +266,11 @@ class Trace:
         taken = {link.name: link.capacity_bytes for link in self.kept.links}
         for link, count in zip(profile.links, plan.tier_bytes, strict=False):
             taken[link.name] += count - link.capacity_bytes
-        weights_bytes, *others = (self.training.experts * count for count in self.away or Away())
-        return max(taken.get("host", 0), weights_bytes) + sum(others), taken.get("disk", 0)
+        return taken.get("host", 0) + self._homes_bytes, taken.get("disk", 0)
+
+    @property
+    def _homes_bytes(self) -> int:
+        return self.training.experts * sum(self.away or ())
 
     def spare_bytes(self, policy: Policy) -> int:
         """What the policy's leanest plan leaves of the budget; negative if it is over."""
@@ -320,7 +330,7 @@ class Trace:
     @cached_property
     def kept(self) -> Profile:
         step, machine = self.step, self.training.machine
-        links = links_of(self.training, self.away)
+        links = links_of(self.training, self._homes_bytes)
         usable_share = (1 - step.memory.total_margin) * (1 - self.training.gaps.lean_share)
         idle_bytes = (self.training.experts - 1) * self.model_bytes
         held_bytes = min(self.held_bytes + idle_bytes + machine.overhead_bytes, MOST_BYTES)
@@ -390,17 +400,15 @@ def _rates_of(training: Training) -> Rates:
     return Rates(link_rate, min(training.disk_rate, link_rate))
 
 
-def links_of(training: Training, away: Away | None = None) -> tuple[Link, ...]:
+def links_of(training: Training, homes_bytes: int = 0) -> tuple[Link, ...]:
     machine, stated_bytes = training.machine, training.host_budget
     capacity_bytes = machine.offload_capacity_bytes if stated_bytes is None else stated_bytes
-    if away is not None:  # Streamed weights take their room from the link.
-        weights_bytes, *others = (training.experts * count for count in away)
-        capacity_bytes = min(training.home_room_bytes - sum(others), capacity_bytes + weights_bytes)
     link = _link(
         "host" if machine.is_gpu else "disk", capacity_bytes, machine.offload_bytes_per_second
     )
     if stated_bytes is None and machine.is_gpu:
         # As in training, RAM that nobody offered is taken only where it pays.
         link = dataclasses.replace(link, frugal=True, scarce_bytes=capacity_bytes // 3)
+    link = _shrunk(link, min(homes_bytes, link.capacity_bytes))
     drive = _link("disk", training.disk_bytes, _rates_of(training).drive)
     return tuple(each for each in (link, drive) if each.capacity_bytes)

@@ -141,8 +141,10 @@ class _Fetched:
             room_bytes = (holdings.ceiling_bytes - holdings.device.allocated_bytes()) // 2
             for tensor, home in away:
                 room_bytes -= home.bytes
-                if room_bytes >= 0 and (memory := _allocate(home.bytes, tensor)) is not None:
-                    self._copies.append((tensor, home, memory))
+                # Each failure waits for the GPU and makes PyTorch print, so one is enough.
+                if room_bytes < 0 or (memory := _allocate(home.bytes, tensor)) is None:
+                    break
+                self._copies.append((tensor, home, memory))
             link.inward.wait_stream(link.compute)
             with torch.cuda.stream(link.inward):
                 for _, home, memory in self._copies:

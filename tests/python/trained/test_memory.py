@@ -244,6 +244,17 @@ def test_lists_that_might_round_otherwise_in_parts_are_not_split(on_gpu):
     assert count(alike, [*alike[:2], None], is_operator=False) == 0
 
 
+def test_a_part_that_finds_no_room_asks_only_once(on_gpu, monkeypatch):
+    model = Net(Block).to(on_gpu)
+    expected = trained(loop_of(copy.deepcopy(model)))
+    recoup.apply(model, trained="stream")
+    asked, sent = [], []
+    monkeypatch.setattr(parts, "_allocate", lambda count, _: asked.append(count))
+    monkeypatch.setattr(parts._Fetched, "send_back", lambda _: sent.append(None))
+    assert differences(trained(loop_of(model)), expected) == []
+    assert 0 < len(asked) <= len(sent)
+
+
 # --- Faults --------------------------------------------------------------------------------------
 
 

@@ -136,7 +136,17 @@ def overfills_target(model: nn.Module, convert: Convert) -> bool:
     device = _target_of(convert, model, None)
     if device is None or device.is_host or not can_stream_to(device):
         return False
-    return not _fits(model, device, _FITTING_SHARE)
+    away_bytes = _away_bytes(model, device) - _saved_by_cast(model, convert)
+    return away_bytes > _FITTING_SHARE * device.room().free_bytes
+
+
+def _saved_by_cast(model: nn.Module, convert: Convert) -> int:
+    """`to(device, dtype)` may halve what arrives."""
+    with moving.unseen():
+        parts = {id(t): t for t in survey.all_parts(model) if t.is_cpu and t.is_floating_point()}
+        dtypes = {tensor.dtype for tensor in parts.values()}
+        sizes = {d: convert(torch.empty(0, dtype=d, device="cpu")).itemsize for d in dtypes}
+        return sum(t.numel() * (t.itemsize - sizes[t.dtype]) for t in parts.values())
 
 
 def _target_of(convert: Convert, model: nn.Module, present: Device | None) -> Device | None:

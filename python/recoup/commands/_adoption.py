@@ -78,8 +78,11 @@ class Adoption:
             after_import(library, lambda _: self._takeover.diversion.follow_imports())
         for library, class_name, method in _ENABLERS:
             after_import(library, functools.partial(self._intercept, class_name, method))
-        if "stream" in (self._settings.weights, self._settings.trained) or self._settings.device:
+        settings = self._settings
+        if "stream" in (settings.weights, settings.trained) or settings.device:
             before_large_moves(self._manage)
+        elif settings.trained == "auto":
+            before_large_moves(self._manage, only_if_trained=True)
         self._events.begin()
         os.register_at_fork(after_in_child=self._forget_training)
 

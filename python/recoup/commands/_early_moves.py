@@ -16,10 +16,13 @@ from ..handle import handle_of
 _ENABLERS = ("enable_gradient_checkpointing", "gradient_checkpointing_enable")
 
 
-def before_large_moves(manage: Callable[[nn.Module], None]) -> None:
+def before_large_moves(
+    manage: Callable[[nn.Module], None], *, only_if_trained: bool = False
+) -> None:
     """Calls `manage(model)` just before a model with blocks is moved to a GPU that is too small.
 
-    A smaller one can wait, since its weights can still be sent home later.
+    A smaller one can wait, since its weights can still be sent home later. `only_if_trained` also
+    passes over all that is frozen, such as a text encoder or a block that a swapper moves.
     """
     apply = getattr(nn.Module, moving.APPLY)
     depth = 0
@@ -29,7 +32,8 @@ def before_large_moves(manage: Callable[[nn.Module], None]) -> None:
         nonlocal depth
         depth += 1
         try:
-            if depth == 1 and overfills_target(module, fn):
+            is_wanted = depth == 1 and (not only_if_trained or _trains_on_host(module))
+            if is_wanted and overfills_target(module, fn):
                 model = _model_within(module)
                 if handle_of(model) is None and blocks_by_structure(model):
                     manage(model)
@@ -40,6 +44,11 @@ def before_large_moves(manage: Callable[[nn.Module], None]) -> None:
             depth -= 1
 
     setattr(nn.Module, moving.APPLY, apply_later)
+
+
+def _trains_on_host(module: nn.Module) -> bool:
+    with moving.unseen():
+        return any(p.requires_grad and p.is_cpu for p in module.parameters())
 
 
 def _model_within(module: nn.Module) -> nn.Module:

@@ -537,3 +537,10 @@ def test_a_move_is_too_large_only_if_the_card_lacks_room(gpu):
     assert not overfills_target(model, torch.Tensor.cuda)
     with leaving_free(2 * BLOCK_BYTES):
         assert overfills_target(model, torch.Tensor.cuda)
+
+
+def test_a_move_that_casts_is_judged_by_what_arrives(gpu):
+    model = Net().double()
+    with leaving_free(3 * DEPTH * BLOCK_BYTES // 2):
+        assert overfills_target(model, torch.Tensor.cuda)
+        assert not overfills_target(model, lambda tensor: tensor.to(gpu, torch.float32))

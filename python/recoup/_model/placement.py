@@ -71,6 +71,7 @@ class Placement:
         #: Known once weights have been split between RAM and a drive.
         self._rates: Rates | None = None
         _placements.add(self)
+        weakref.finalize(self, _watch_between_steps).atexit = False
 
     def set_budget(self, budget: Budget) -> None:
         self.budget, self._is_due, self._most_staying_bytes = budget, True, None
@@ -89,10 +90,10 @@ class Placement:
         self.trained.review()
         _watch_between_steps()
 
-    def _before_training(self) -> None:
+    def _before_training(self, has_changed: bool) -> None:
         weights = self.weights
         did_leave = weights.trained_leave
-        self.trained.before_pass(self._frozen_bytes)
+        self.trained.before_pass(self._frozen_bytes, has_changed=has_changed)
         if weights.trained_leave != did_leave:
             self._measure_anew()
 

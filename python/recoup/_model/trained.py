@@ -7,6 +7,7 @@ does not fit. Then go all of it and the blocks' gradients, and the planner strea
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain
 
 from torch import nn
 
@@ -35,6 +36,7 @@ class TrainedPlacement:
         self._weights = weights
         self.budget = weights.settings.budget
         self._watcher: Watcher | None = None
+        #: Empty unless the loop is watched: the program may replace them and need their memory.
         self._parameters: list[nn.Parameter] = []
         self._trained_bytes = 0
         self._passes = 0
@@ -42,6 +44,8 @@ class TrainedPlacement:
         self.lean_bytes: int | None = None
         #: Whether the first stage has not been enough, and whether all has been seen to fit.
         self._is_short = self._has_fitted = False
+        #: Whether weights and gradients alone would not fit.
+        self._is_too_large = False
         self._failures: int | None = None
         self._has_warned = False
 
@@ -79,16 +83,13 @@ class TrainedPlacement:
         return obstacle
 
     def close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.switch(False)
-            with moving.unseen():
-                self._watcher.gradients.watch([])
+        self._watch(False)
 
     def bring_back(self) -> None:
         """Once nothing is streamed any more."""
         if self._watcher is not None:
             with moving.unseen():
-                self._watcher.holdings.adopt(self._parameters)
+                self._watcher.holdings.adopt([*chain(*self._weights.find_trained())])
                 self._watcher.holdings.bring_back()
                 self._watcher.holdings.homes.drop_spares()
 
@@ -103,10 +104,13 @@ class TrainedPlacement:
     def review(self) -> None:
         """After `apply`, or a move. An optimizer's state may be loaded before any pass."""
         if self._look(int):
+            self._has_fitted = False
             self._watch(True)
+        if not (self._passes and self.is_watching):
+            self._forget_parameters()
 
     @private.untraced
-    def before_pass(self, frozen_bytes: Count) -> None:
+    def before_pass(self, frozen_bytes: Count, *, has_changed: bool = False) -> None:
         """`frozen_bytes` counts the frozen weights that could leave the device first."""
         weights, watcher = self._weights, self._watcher
         self._passes += 1
@@ -115,22 +119,31 @@ class TrainedPlacement:
             self._has_fitted &= failures in (None, self._failures)
         # Walking a large model takes milliseconds, and few models begin to train more.
         is_due = self._passes & (self._passes - 1) == 0 or (watcher and not self._has_fitted)
-        if not is_due or weights.settings.trained == "keep":
+        if not (is_due or has_changed) or weights.settings.trained == "keep":
             return
         is_large = self._look(frozen_bytes)
         self._warn_if_idle()
-        if (watcher := self._watcher) is None:
-            return
-        with moving.unseen():
-            is_needed = self._settle(watcher, frozen_bytes()) if is_large else False
-            self._has_fitted = not is_needed
-            watcher.gradients.watch(self._parameters if is_needed else [])
-        weights.let_trained_leave(is_large and watcher.holdings.sends_all)
+        is_needed = sends_all = False
+        if is_large and (watcher := self._watcher) is not None:
+            with moving.unseen():
+                if is_needed := self._settle(watcher, frozen_bytes()):
+                    watcher.gradients.watch(self._parameters)
+            sends_all = watcher.holdings.sends_all
+        self._has_fitted = not is_needed
+        weights.drops_casts = sends_all and (self._is_short or self._is_too_large)
+        weights.let_trained_leave(sends_all)
         self._watch(is_needed)
 
     def _watch(self, on: bool) -> None:
         if self._watcher is not None:
             self._watcher.switch(on)
+        if not on:
+            self._forget_parameters()
+
+    def _forget_parameters(self) -> None:
+        self._parameters = []
+        if self._watcher is not None:
+            self._watcher.holdings.parameters = ()
 
     def _look(self, frozen_bytes: Count) -> bool:
         """Returns whether what is trained can leave the device, and may have to."""
@@ -138,7 +151,7 @@ class TrainedPlacement:
         if weights.settings.trained == "keep":
             return False
         with moving.unseen():
-            found = [survey.trained_in(block.module) for block in weights.blocks]
+            found = weights.find_trained()
             self._parameters = list({id(p): p for each in found for p in each}.values())
             self._trained_bytes = sum(p.nbytes for p in self._parameters)
             places = {p.device for p in self._parameters}
@@ -211,14 +224,15 @@ class TrainedPlacement:
         spare_bytes = self._spare_bytes(device) + frozen_bytes - (self.lean_bytes or 0)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if self.lean_bytes is not None:  # That step made them.
-            spare_bytes += sum(gradient.nbytes for gradient in gradients)
+            spare_bytes += sum(storage.nbytes() for storage in survey.storages_of(gradients))
         holdings.adopt(gradients)
         if not self._is_short and (self._passes == 1 or not was_sending_all):
             movable_bytes = holdings.staying_bytes + holdings.away_bytes * was_sending_all
             room_bytes = self._room_for_trained(device) + holdings.staying_bytes + frozen_bytes
+            self._is_too_large = 2 * self._trained_bytes > room_bytes
             holdings.sends_all = (
                 weights.settings.trained == "stream"
-                or 2 * self._trained_bytes > room_bytes
+                or self._is_too_large
                 or (not was_sending_all and spare_bytes + movable_bytes < 0)
             )
         holdings.sends_all |= self._is_short
@@ -274,7 +288,7 @@ class TrainedPlacement:
             self._is_short = True
             sent_bytes = holdings.send(holdings.part_bytes)
             # The tape looks a weight up at each use, and a kernel reaches it at home too.
-            for storage in survey.storages_of(reversed(self._parameters)):
+            for storage in reversed(survey.storages_of(chain(*self._weights.find_trained()))):
                 if sent_bytes < holdings.part_bytes:
                     sent_bytes += holdings.send_one(storage)
         return sent_bytes > 0

@@ -60,6 +60,7 @@ class _Courier:
         with torch.cuda.stream(self._stream):
             home.on_host().copy_(place, non_blocking=True)
         holdings.give(storage, home)
+        home.memory = self._buffer  # After a failed backward, the gradient may outlive the model.
         home.show(storage, storages.address(self._buffer) + start)
 
     def finish(self) -> None:
@@ -73,6 +74,7 @@ class _Courier:
                 if not torch.equal(checksum, self._checksum(start, home)):
                     home.store(self._place(start, home))
                 home.show(storage, 0)
+            home.memory = None
         current.synchronize()
         self.leaving, self._used_bytes = [], 0
 
@@ -88,18 +90,22 @@ class Gradients:
 
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
-        self._handles: list[RemovableHandle] = []
+        self._handles: dict[int, RemovableHandle] = {}
         self._courier: _Courier | None = None
         self._backward_pass = -1
 
     def watch(self, parameters: Sequence[nn.Parameter]) -> None:
         """Before each pass, so that these hooks come after any that the trainer has added."""
         self.finish()
-        while self._handles:
-            self._handles.pop().remove()
+        # One that is frozen for this pass takes no new hook, but may thaw before backward.
+        frozen = {id(p) for p in parameters if not p.requires_grad}
+        for key in self._handles.keys() - frozen:
+            self._handles.pop(key).remove()
         holdings = self._holdings
         hook = private.own_gradient_hook(functools.partial(_call, weakref.ref(self)))
-        self._handles += [p.register_post_accumulate_grad_hook(hook) for p in parameters]
+        for parameter in parameters:
+            if parameter.requires_grad:
+                self._handles[id(parameter)] = parameter.register_post_accumulate_grad_hook(hook)
         if not (parameters and holdings.sends_all) or holdings.device.is_host:
             self._courier = None
         elif self._courier is None:

@@ -79,11 +79,16 @@ class Holdings:
             found = filter(writable_home, survey.storages_of(tensors))
             self._away.update({moving.storage_id(storage): storage for storage in found})
 
-    def forget(self, viewed: Iterable[UntypedStorage] | None = None) -> None:
-        """With None, all that are on the device."""
+    def forget(self, viewed: Iterable[UntypedStorage]) -> None:
         with self.lock:
-            for storage in list(self._staying.values()) if viewed is None else viewed:
+            for storage in viewed:
                 self._staying.pop(moving.storage_id(storage), None)
+
+    def staying_ids(self) -> set[int]:
+        return set(self._staying)
+
+    def forget_all_but(self, storage_ids: Collection[int]) -> None:
+        self.forget([storage for key, storage in self._staying.items() if key not in storage_ids])
 
     # --- Moving ---
 

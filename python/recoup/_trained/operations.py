@@ -8,6 +8,7 @@ on whole models into parts.
 from __future__ import annotations
 
 import functools
+import os
 import re
 import sys
 import weakref
@@ -70,7 +71,9 @@ class Watcher:
         #: Whether one of its optimizers has made a step, and whether one is at work now.
         self.has_updated = self.is_updating = False
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._before_update: set[int] = set()
         self._patches: patches.Patches | None = None
+        weakref.finalize(self, _stop_if_idle).atexit = False
 
     @property
     def is_on(self) -> bool:
@@ -81,11 +84,15 @@ class Watcher:
         self._patches = _watch_optimizers() if on else None
         (_watchers.add if on else _watchers.discard)(self)
         _engine.handle_outside(_handle if _watchers else None, drawing.for_retry)
+        if not on:
+            with moving.unseen():
+                self.gradients.watch([])
+                self.holdings.homes.drop_spares()
 
     def begin_pass(self) -> None:
         holdings = self.holdings
         if self.is_updating:  # This is a closure, and what was made since may be its inputs.
-            holdings.forget()
+            holdings.forget_all_but(self._before_update)
         self.is_updating = False
         self.gradients.finish()
         holdings.busy.clear()
@@ -98,6 +105,8 @@ class Watcher:
             trained = [
                 p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]
             ]
+            with private.no_torch_function():  # Master weights are known by their gradients.
+                trained += [p.grad for p in trained if p.is_leaf and p.grad is not None]
             if not any(map(self.holdings.knows, survey.storages_of(trained))):
                 return False
             self._optimizers.add(optimizer)
@@ -113,6 +122,7 @@ class Watcher:
     def begin_update(self) -> None:
         self.is_updating = True
         if private.backward_pass() < 0 and (model := self._model()) is not None:
+            self._before_update = self.holdings.staying_ids()
             model.measure_room()
             self.switch(True)
 
@@ -185,6 +195,20 @@ class Watcher:
 
 
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+
+
+def _stop_if_idle() -> None:
+    if not list(_watchers):
+        _engine.handle_outside(None, drawing.for_retry)
+
+
+def _stop_in_child() -> None:
+    """A data loader's worker would otherwise run each of its operations through Python."""
+    _watchers.clear()
+    _stop_if_idle()
+
+
+os.register_at_fork(after_in_child=_stop_in_child)
 
 
 def _views(tensor: Tensor, storage: UntypedStorage) -> bool:

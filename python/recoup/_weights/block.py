@@ -81,9 +81,6 @@ class BlockWeights:
     def homes(self) -> list[Home]:
         return [weight.home for weight in self._weights]
 
-    def writable_tensors(self) -> list[Tensor]:
-        return [weight.tensor for weight in self._weights if weight.home.is_writable]
-
     # --- Asked by the tape ---
 
     def tensors(self) -> list[Tensor]:

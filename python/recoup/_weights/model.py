@@ -54,11 +54,16 @@ class ModelWeights:
         self.swapper: str | None = None
         #: Asked before the first pass, if they are on the device: whether they have to leave.
         self.must_leave: Callable[[], bool] = lambda: False
-        #: Called before each pass with gradients, and after each move of the whole model.
-        self.before_training: Callable[[], None] = lambda: None
+        #: Called before each pass with gradients, with whether the parameters are known to differ.
+        self.before_training: Callable[[bool], None] = lambda _: None
         self.after_move: Callable[[], None] = lambda: None
         #: Whether trained weights may be streamed too.
         self.trained_leave = False
+        #: Whether a move has sent them home for want of room. They stream as frozen ones do until
+        #: a pass with gradients decides on them, since the model may first be sampled from.
+        self.trained_wait = False
+        #: Whether there is no room for autocast to keep its copy of each of them.
+        self.drops_casts = False
         self.is_moving = False
         self._has_begun = self._is_due = self._is_in_pass = self._has_expected = False
         self._depth = 0
@@ -105,7 +110,7 @@ class ModelWeights:
         if leave == self.trained_leave or self.homes is None:
             return
         was_streaming = self.mode == "stream"
-        self.trained_leave = self.homes.takes_trained = leave
+        self.trained_leave = leave
         for block in self.blocks:
             block.sends_gradients = leave
         if leave:
@@ -124,18 +129,22 @@ class ModelWeights:
     def find(self) -> list[list[Frozen]]:
         """What could be streamed of each block."""
         staying = {key for block in self.blocks for key in block.staying}
-        outline = survey.outline(self.model, ())
-        trained = {key for name, key, is_trained in outline if is_trained or name in self._trained}
+        outline = survey.outline(self.model, self._trained)
+        kept = {key for _, key, is_trained in outline if is_trained}
         modules = [block.module for block in self.blocks]
-        if not self.trained_leave:
-            return survey.survey(self.model, modules, staying | trained)
+        if not (self.trained_leave or self.trained_wait):
+            return survey.survey(self.model, modules, staying | kept)
+        if self.settings.weights == "keep":
+            kept = {key for _, key, _ in outline}
+        kept -= {id(parameter) for found in self.find_trained() for parameter in found}
+        return survey.survey(self.model, modules, staying | kept, trained_too=True)
+
+    def find_trained(self) -> list[list[nn.Parameter]]:
+        """Of each block. A GAN freezes its discriminator in every step, and it stays trained."""
+        outline = survey.outline(self.model, self._trained)
+        trained = {key for _, key, is_trained in outline if is_trained}
         with moving.unseen():
-            leaving = {id(p) for module in modules for p in survey.trained_in(module)}
-        leaving |= {id(t) for block in self.blocks for t in block.writable_tensors()}
-        staying |= (
-            trained if self.settings.weights != "keep" else {k for _, k, _ in outline}
-        ) - leaving
-        return survey.survey(self.model, modules, staying, trained_too=True)
+            return [survey.trained_in(block.module, trained) for block in self.blocks]
 
     def known_swapper(self) -> str | None:
         """FSDP on one rank is none, if streaming was asked for: it then reads from the slots."""
@@ -156,7 +165,7 @@ class ModelWeights:
             self.let_go(into_memory=False)
             self.device = device
             self.homes = None if device is None else WritableHomes(device, self.settings)
-            self.trained_leave = False
+            self.trained_leave = self.trained_wait = self.drops_casts = False
             self._has_begun, self._is_due = False, True
 
     def choose(self, choice: Sequence[bool], slots: int = DEFAULT_SLOTS) -> None:
@@ -210,6 +219,8 @@ class ModelWeights:
         finally:
             self._running.remove(number)
             self._depth -= 1
+            if self.drops_casts or self.trained_wait:
+                torch.clear_autocast_cache()
             if is_direct and number == len(self.blocks) - 1:
                 self._end_pass()
             elif is_direct and self.window is not None:  # Anything may come next.
@@ -239,7 +250,9 @@ class ModelWeights:
                 self._copies += touch.copies_of(touch.guard_all_views(left, may_be_saved=True))
                 window.passes += 1
         if torch.is_grad_enabled() and not private.is_transformed():
-            self.before_training()
+            self._is_due |= self.trained_wait
+            self.trained_wait = False
+            self.before_training(outline is not None and outline != self._outline)
         if self and self._watched is None:
             self.arrange(afresh=self._has_changed(outline))
             self.tidy()
@@ -361,6 +374,8 @@ class ModelWeights:
         self._watched = None  # These moves would pass for a swapper's.
         window = self.window or window_on(device)
         found = self.find()
+        trained = self.find_trained() if self.trained_leave else []
+        homes.trained = {id(parameter) for each in trained for parameter in each}
         # Those that leave go first, to make room for those that come.
         turns = sorted(range(len(self.blocks)), key=lambda number: not self.choice[number])
         busy = {n for n, block in enumerate(self.blocks) if block.is_in_use or block.is_lent()}

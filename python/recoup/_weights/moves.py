@@ -74,6 +74,7 @@ class Moves:
             sources.clear()
         # The next pass looks at the whole model, and brings back what is tied or trained.
         frozen = survey.survey(module, [module], trained_too=self._takes_trained)[0]
+        weights.trained_wait = self._takes_trained and not weights.trained_leave
         weights.send_home(number, frozen)
         return result
 

@@ -86,13 +86,13 @@ def survey(
         return [[weight for weight in frozen if weight.tensors] for frozen in found]
 
 
-def trained_in(block: nn.Module) -> list[nn.Parameter]:
-    """Those of its trained parameters that could be streamed, if no other module has them."""
+def trained_in(block: nn.Module, trained: Collection[int]) -> list[nn.Parameter]:
+    """Its parameters with an `id` in `trained` that could be streamed, unless they are shared."""
     return [
         parameter
         for parameter in block.parameters()
         if type(parameter) is nn.Parameter or OWN_CLASS in vars(type(parameter))
-        if parameter.requires_grad and is_ordinary(parameter) and parameter.numel()
+        if id(parameter) in trained and is_ordinary(parameter) and parameter.numel()
         if parameter.ndim > 1 or parameter.nbytes > SMALL_VECTOR_BYTES
     ]
 

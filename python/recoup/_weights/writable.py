@@ -6,7 +6,9 @@ On a GPU that takes pinned memory, and on the CPU a shared mapping of a file.
 
 from __future__ import annotations
 
+import os
 import weakref
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
@@ -33,8 +35,9 @@ class WritableHomes(Homes):
         super().__init__(device, settings)
         if self._folder is None and device.is_host and settings.trained == "stream":
             self._folder = folder_on_disk()
-        #: Whether a weight that requires a gradient gets a writable home.
-        self.takes_trained = False
+        #: The `id`s of the weights that get a writable home.
+        self.trained: Collection[int] = ()
+        self._process = os.getpid()
         self._writable_file: _engine.WeightFile | None = None
         #: Homes whose tensors are gone, each with the pass in which it went. Pinning is slow.
         self._spares: dict[_Size, list[tuple[int, Home]]] = {}
@@ -56,27 +59,31 @@ class WritableHomes(Homes):
         return "raise host_budget=" if settings.host_budget == 0 else None
 
     def make(self, data: Tensor, *, in_ram: bool) -> Home | None:
-        if not (self.takes_trained and data.requires_grad):
+        if id(data) not in self.trained:
             return super().make(data, in_ram=in_ram)
         storage, count = data.untyped_storage(), span_bytes(data)
         is_mapped = self._find_checkpoint(data) is not None
         if not is_mapped and (storage.nbytes() != count or is_exported(storage)):
             return None
         start = int(data.storage_offset()) * data.itemsize
-        home = self.copy_of(storages.bytes_of(storage)[start : start + count])
+        # A weight that comes back stays for long, so its home would be a spare for nothing.
+        source = storages.bytes_of(storage)[start : start + count]
+        home = self._filled(self._new(source), source)
         if is_mapped:
             _engine.count_pages(address(data), count, True)
         return home
 
     def should_move(self, home: Home, data: Tensor, *, in_ram: bool) -> bool:
-        if self.takes_trained and data.requires_grad and not home.is_writable:
+        if id(data) in self.trained and not home.is_writable:
             home.is_writable = home.kind is Kind.PINNED
             return not home.is_writable
         return not home.is_writable and super().should_move(home, data, in_ram=in_ram)
 
     def copy_of(self, source: Tensor) -> Home | None:
         """Of these bytes on the device. None, with one warning, if there is no room."""
-        home = self.empty_like(source)
+        return self._filled(self.empty_like(source), source)
+
+    def _filled(self, home: Home | None, source: Tensor) -> Home | None:
         if home is not None:
             try:
                 home.store(source)
@@ -86,13 +93,15 @@ class WritableHomes(Homes):
         return home
 
     def empty_like(self, source: Tensor) -> Home | None:
+        """It becomes a spare when its tensor is gone."""
+        if self._process != os.getpid():  # The spares are still the parent's.
+            return None
         size = len(source), address(source) % _ALIGNMENT_BYTES * self._device.is_host
         spares = self._spares.get(size)
         home = spares.pop()[1] if spares else self._new(source)
         if home is not None:
-            home.is_writable, home.maker = True, weakref.ref(self)
             parts = (size, home.native, home.kind, home.tier)
-            weakref.finalize(home, _keep_spare, home.maker, *parts).atexit = False
+            weakref.finalize(home, _keep_spare, weakref.ref(self), *parts).atexit = False
         return home
 
     def begin_pass(self) -> None:
@@ -108,17 +117,18 @@ class WritableHomes(Homes):
             self.finish()
 
     def _new(self, source: Tensor) -> Home | None:
-        if self.obstacle is not None:
-            return None
-        try:
-            if self._device.is_host:
-                return self._in_file(source)
-            if not self._has_ram_for(len(source)):
+        while self.obstacle is None:
+            try:
+                home = self._in_file(source) if self._device.is_host else self._pinned_anew(source)
+            except RecoupError as error:
+                if not any(self._spares.values()):
+                    self._warn(error)
+                    break
                 self.drop_spares()
-            return self._pinned_anew(len(source))
-        except RecoupError as error:
-            self._warn(error)
-            return None
+            else:
+                home.is_writable, home.maker = True, weakref.ref(self)
+                return home
+        return None
 
     def _in_file(self, source: Tensor) -> Home:
         tier, count = self._tier(self._folder), len(source)
@@ -137,7 +147,8 @@ class WritableHomes(Homes):
             return False
         return has_spare_ram(count)
 
-    def _pinned_anew(self, count: int) -> Home:
+    def _pinned_anew(self, source: Tensor) -> Home:
+        count = len(source)
         if not self._has_ram_for(count):
             raise RecoupError("there is no more room in RAM, within host_budget")
         native = _engine.pin_home(self._device.ordinal, count)
@@ -164,4 +175,5 @@ def _keep_spare(
         native.unload()
         with torch.inference_mode(False):
             spare = Home(native, kind, size[0], tier)
+        spare.is_writable, spare.maker = True, maker
         homes._spares.setdefault(size, []).append((homes._passes, spare))

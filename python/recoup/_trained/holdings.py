@@ -167,7 +167,10 @@ class Holdings:
         with self.lock:
             loaded = self._loaded
             was_written = {home: loaded.pop(home) for home in used if home in loaded}
-            room_bytes = 2 * self.part_bytes * keeps_others - sum(home.bytes for home in used)
+            sizes = [home.bytes for home in used]
+            # The operation's result, and what the next makes of that, have to fit too.
+            free_bytes = self.ceiling_bytes - self.device.allocated_bytes() - 2 * max([0, *sizes])
+            room_bytes = min(2 * self.part_bytes, free_bytes) * keeps_others - sum(sizes)
             while loaded and sum(home.bytes for home in loaded) > room_bytes:
                 oldest = next(iter(loaded))
                 oldest.native.unload()

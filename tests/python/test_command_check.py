@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import recoup
 from recoup._devices.device import Room
 from recoup._devices.registry import device_for
 from recoup.checking import sizes, trials
@@ -39,13 +40,14 @@ def test_on_a_gpu_it_fine_tunes_within_a_budget_through_the_host_tier(gpu, tiny)
     resident, streamed = report["streaming"]
     assert streamed["cost"]["peak_bytes"] < 0.75 * resident["cost"]["peak_bytes"]
     assert streamed["streamed_bytes"] > streamed["budget_bytes"]
+    assert [trial["faults"] for trial in report["full_fine_tuning"]] == [[], []]
     if standin:  # A real GPU's kernels differ from run to run, which `faults` allows for.
         assert [trial["agreement"]["error"] for trial in (*kernels, same, streamed)] == [0] * 4
 
 
 @pytest.mark.standin
 def test_copies_that_arrive_too_late_are_a_fault(gpu, tiny, monkeypatch):
-    for name in ("fine_tuning_trials", "streaming_trials"):
+    for name in ("fine_tuning_trials", "streaming_trials", "full_fine_tuning_trials"):
         monkeypatch.setattr(f"recoup.commands.check.{name}", lambda *_: [])
     with expecting_problems() as races, standin.ignoring_waits():
         status, out, _ = run("check", "--quick", "--device", "cuda")
@@ -60,6 +62,31 @@ def test_step_beyond_its_budget_is_a_fault(gpu, monkeypatch):
     found = trials.fine_tuning_trials(TINY, torch.float32, device_for(gpu), None)
     assert next(found).faults == []
     assert "with a budget of" in next(found).faults[0]
+
+
+def full_fine_tune(device, folder):
+    shape = replace(sizes.fully_trained(TINY), layers=8)
+    return trials.full_fine_tuning_trials(shape, torch.float32, device_for(device), str(folder))
+
+
+def test_full_fine_tune_ends_with_the_same_weights_in_less_memory(device, tmp_path):
+    full, streamed = full_fine_tune(device, tmp_path)
+    assert (streamed.faults, streamed.warnings, streamed.agreement.error) == ([], [], 0)
+    assert streamed.cost.peak_bytes < full.cost.peak_bytes / 2
+
+
+def test_full_fine_tune_that_stays_on_the_device_or_loses_an_update_is_a_fault(
+    device, tmp_path, monkeypatch
+):
+    def apply(model, **_):
+        model.blocks[0].modulation.requires_grad_(False)
+        return recoup.apply(model, trained="keep")
+
+    monkeypatch.setattr(trials, "apply", apply)
+    _, kept = full_fine_tune(device, tmp_path)
+    wrong, large = kept.faults
+    assert "a weight is off" in wrong
+    assert "with a budget of" in large
 
 
 @pytest.mark.parametrize(

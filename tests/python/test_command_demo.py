@@ -20,12 +20,14 @@ def test_demo_trains_three_ways_to_the_same_falling_loss(capsys, device, monkeyp
     plain_peak, full_peak, lean_peak = (float(peak) for _, peak, _, _ in rows)
     assert lean_peak <= full_peak < plain_peak
     assert all(float(last) < float(first) for _, _, first, last in rows)
-    assert output.count("identical") == 2
+    assert output.count("identical") == 3
     sizes = re.search(
         r"with ([\d.]+) MiB of weights, under ([\d.]+) MiB.\n.* took ([\d.]+) MiB", output
     )
     weights, budget, used = map(float, sizes.groups())
     assert used <= 1.05 * budget < weights
+    plain, lean = map(float, re.findall(r"holds ([\d.]+) MiB", output))
+    assert lean < plain / 2
 
 
 def test_demo_does_not_offload_to_a_folder_in_memory(monkeypatch, tmp_path):

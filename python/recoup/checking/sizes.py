@@ -54,6 +54,12 @@ def heavy(shape: Shape) -> Shape:
     return replace(shape, clip=(1, side, side), text_tokens=min(shape.text_tokens, tokens))
 
 
+def fully_trained(shape: Shape) -> Shape:
+    """Heavy, but small enough for any card to hold it with its gradients and AdamW's state."""
+    heads, ffn_width = min(shape.heads, 6), min(shape.ffn_width, 4096)
+    return heavy(replace(shape, layers=1, heads=heads, ffn_width=ffn_width, lora_rank=0))
+
+
 def _flops(shape: Shape) -> float:
     """Of a step under full checkpointing."""
     attention = 4 * shape.tokens**2 * shape.width

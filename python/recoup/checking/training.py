@@ -56,7 +56,12 @@ class Training:
         return [result.cpu() for result in results]
 
     def measure(
-        self, steps: int, timed_steps: int, update: Callable[[], object] | None = None
+        self,
+        steps: int,
+        timed_steps: int,
+        update: Callable[[], object] = lambda: None,
+        *,
+        counts_update: bool = False,
     ) -> Cost:
         self.model.zero_grad()
         gc.collect()
@@ -68,11 +73,13 @@ class Training:
             began = time.perf_counter()
             with measure_peak(self.device.device) as peak:
                 self._step(batch)
+                if counts_update:
+                    update()
             self.device.synchronize()
             seconds.append(time.perf_counter() - began)
             peaks.append(peak.bytes)
             levels.append(start_bytes + peak.bytes)
-            if update is not None:
+            if not counts_update:
                 update()
             self.model.zero_grad()
         return Cost(max(peaks), max(levels), statistics.median(seconds[-timed_steps:]))
@@ -86,6 +93,18 @@ class Training:
             with torch.no_grad():
                 for parameter, value in zip(self._trained, initial, strict=True):
                     parameter.copy_(value)
+
+    def train(self) -> tuple[Cost, list[Tensor]]:
+        """With clipping. Returns the cost with updates, from the second step, and the weights."""
+        optimizer = torch.optim.AdamW(self._trained, lr=1e-3)
+
+        def update() -> None:
+            torch.nn.utils.clip_grad_norm_(self._trained, 0.1)
+            optimizer.step()
+
+        self.measure(1, 1, update)
+        cost = self.measure(3, 2, update, counts_update=True)
+        return cost, [p.detach().to("cpu", copy=True) for p in self._trained]
 
     @contextlib.contextmanager
     def checkpointing(

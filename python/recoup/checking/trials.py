@@ -53,10 +53,10 @@ class Trial:
     offloaded_bytes: int = 0
     streamed_bytes: int = 0
 
-    def note(self, agreement: Agreement) -> None:
+    def note(self, agreement: Agreement, what: str = "gradient") -> None:
         if not agreement.holds:
             self.faults.append(
-                f"a gradient is off by {agreement.error:.1e}, where PyTorch's own runs differ by "
+                f"a {what} is off by {agreement.error:.1e}, where PyTorch's own runs differ by "
                 f"{agreement.noise:.1e}"
             )
         if self.agreement is None or agreement.error > self.agreement.error:
@@ -205,4 +205,34 @@ def streaming_trials(
             outcome = training.outcome(0)
         trial.cost = replace(cost, peak_bytes=cost.highest_bytes - before_bytes)
         trial.note(reference.judge(outcome))
+    yield trial.held_to_its_budget()
+
+
+def full_fine_tuning_trials(
+    shape: Shape, dtype: torch.dtype, device: Device, folder: str | None
+) -> Iterator[Trial]:
+    """Trained weights, gradients and optimizer state leave the device. Peaks count all three."""
+
+    def train(trial: Trial, **settings: Any) -> list[torch.Tensor]:
+        gc.collect()
+        before_bytes = device.allocated_bytes()
+        # AdamW's epsilon is 0 in fp16.
+        training = Training(shape, torch.float32 if dtype == torch.float16 else dtype, device)
+        way = trial.applied(training, **settings) if settings else training.checkpointing()
+        # AdamW would magnify the noise of a fused kernel's backward, until it excused anything.
+        with way, sdpa_kernel(SDPBackend.MATH):
+            cost, weights = training.train()
+        trial.cost = replace(cost, peak_bytes=cost.highest_bytes - before_bytes)
+        return weights
+
+    full = Trial(FULL)
+    with full.watching():
+        reference = Reference(functools.partial(train, full))
+    yield full
+    if full.cost is None:
+        return
+    trial = Trial("recoup, trained='stream'", budget_bytes=full.cost.peak_bytes // 2)
+    with trial.watching():
+        weights = train(trial, trained="stream", budget="min", offload_dir=folder)
+        trial.note(reference.judge(weights), "weight")
     yield trial.held_to_its_budget()

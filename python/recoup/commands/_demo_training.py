@@ -43,6 +43,10 @@ class _Batch:
     prompt: Tensor
     velocity: Tensor
 
+    def loss_of(self, model: Any) -> Tensor:
+        predicted = model(self.noisy_clip, self.timestep, self.prompt).sample
+        return torch.nn.functional.mse_loss(predicted, self.velocity)
+
 
 class _Run:
     """One way of training, with a model of its own."""
@@ -60,9 +64,7 @@ class _Run:
     def step(self, batch: _Batch) -> None:
         began = time.perf_counter()
         with recoup.measure_peak(self.device) as peak:
-            loss = torch.nn.functional.mse_loss(
-                self.model(batch.noisy_clip, batch.timestep, batch.prompt).sample, batch.velocity
-            )
+            loss = batch.loss_of(self.model)
             loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -150,6 +152,40 @@ def stream(device: torch.device, offload_dir: str | None, *, layers: int) -> boo
     return run.losses == expected
 
 
+def train_all(device: torch.device, offload_dir: str | None, *, layers: int) -> bool:
+    """Trains every weight, plainly and with recoup. Returns whether the results are identical."""
+    size, layers = _SIZES[device.type], 2 * layers
+    batch = _make_batch(1, size.side // 2, device)
+
+    def train(*, with_recoup: bool) -> tuple[int, list[Tensor]]:
+        other_bytes = _held_bytes(device)
+        model = _build_model(size, layers, lora=False).to(device)
+        if with_recoup:
+            recoup.apply(model, trained="stream", offload_dir=offload_dir)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(_WARM_UP_STEPS + 1):
+            optimizer.zero_grad()
+            batch.loss_of(model).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        held_bytes = _held_bytes(device) - other_bytes
+        return held_bytes, [p.detach().to("cpu", copy=True) for p in model.parameters()]
+
+    plain_bytes, expected = train(with_recoup=False)
+    lean_bytes, weights = train(with_recoup=True)
+    is_identical = all(map(torch.equal, weights, expected))
+    print(
+        f"\nA full fine-tune, with AdamW and clipping: {layers} layers, with "
+        f"{format_bytes(sum(weight.nbytes for weight in weights))} of weights.\n"
+        f"With gradients and optimizer state, plain training holds {format_bytes(plain_bytes)} "
+        "after a step.\n"
+        f"With trained='stream' it holds {format_bytes(max(lean_bytes, 0))}, and the rest is in "
+        f"{offload_dir if device.type == 'cpu' else 'pinned host memory'}.\n"
+        f"Its weights {'are identical to' if is_identical else 'DIFFER from'} plain training's."
+    )
+    return is_identical
+
+
 def _held_bytes(device: torch.device) -> int:
     """All that the process holds there, as a budget counts it."""
     gc.collect()
@@ -181,7 +217,7 @@ def _report(runs: list[_Run]) -> bool:
     return not different
 
 
-def _build_model(size: _Size, layers: int) -> Any:
+def _build_model(size: _Size, layers: int, *, lora: bool = True) -> Any:
     torch.manual_seed(0)
     model = WanTransformer3DModel(
         num_layers=layers,
@@ -193,8 +229,9 @@ def _build_model(size: _Size, layers: int) -> Any:
         text_dim=_TEXT_WIDTH,
         freq_dim=64,
     )
-    model.requires_grad_(False)
-    model.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    if lora:
+        model.requires_grad_(False)
+        model.add_adapter(LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
     return model.train()
 
 

@@ -23,7 +23,13 @@ from .._devices.device import Device
 from .._devices.registry import device_for
 from ..checking import sizes
 from ..checking.model import Shape
-from ..checking.trials import Trial, attention_trials, fine_tuning_trials, streaming_trials
+from ..checking.trials import (
+    Trial,
+    attention_trials,
+    fine_tuning_trials,
+    full_fine_tuning_trials,
+    streaming_trials,
+)
 from ..errors import ArgumentError
 from ..settings import format_bytes, parse_folder
 
@@ -55,8 +61,8 @@ def execute(args: argparse.Namespace) -> int:
 
     say(f"recoup {__version__}, torch {torch.__version__}, on {device.name()}")
 
-    def tabulate(trials: Iterable[Trial], plus: str) -> list[Trial]:
-        say(_ROW.format("", "peak", "step", "vs full", "moved", "gradients"))
+    def tabulate(trials: Iterable[Trial], plus: str, compared: str = "gradients") -> list[Trial]:
+        say(_ROW.format("", "peak", "step", "vs full", "moved", compared))
         done = []
         for trial in trials:
             done.append(trial)
@@ -78,6 +84,10 @@ def execute(args: argparse.Namespace) -> int:
             heavy = sizes.heavy(shape)
             say(f"\nFine-tuning {_describe(heavy)}, in less memory than the weights take:")
             parts["streaming"] = tabulate(streaming_trials(heavy, dtype, device, folder), "")
+            trained = sizes.fully_trained(shape)
+            say(f"\nTraining all weights of {_describe(trained)}, with AdamW and clipping:")
+            both = full_fine_tuning_trials(trained, dtype, device, folder)
+            parts["full_fine_tuning"] = tabulate(both, "", "weights")
 
     trials = [trial for part in parts.values() for trial in part]
     faults = [f"{trial.name}: {fault}" for trial in trials for fault in dict.fromkeys(trial.faults)]

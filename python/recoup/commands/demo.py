@@ -2,7 +2,8 @@
 
 Trains LoRA adapters of a randomly initialised Wan transformer on a generated clip: plainly, with
 torch's full checkpointing, and with recoup held to the memory that full checkpointing took. Then
-it trains a deeper one in half the memory that its weights take.
+it trains a deeper one in half the memory that its weights take. Last, it trains all the weights of
+one, while they, their gradients and the optimizer's state are off the device.
 """
 
 from __future__ import annotations
@@ -55,6 +56,7 @@ def execute(args: argparse.Namespace) -> int:
             device, offload_dir, steps=args.steps, layers=args.layers, frames=args.frames
         )
         identical &= _demo_training.stream(device, offload_dir, layers=args.layers)
+        identical &= _demo_training.train_all(device, offload_dir, layers=args.layers)
     return 0 if identical else 1
 
 

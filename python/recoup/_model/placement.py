@@ -473,7 +473,7 @@ def _watch_between_steps() -> None:
     It goes on during steps: a thread that stops watching does not begin again before the next.
     """
     is_full = any(placement._fills_card() for placement in _placements)
-    is_full |= any(placement.trained.is_watching for placement in _placements)
+    is_full |= any(placement.trained.may_give_way for placement in _placements)
     touch.make_way = _make_way if is_full else None
     _engine.watch_between_steps(touch.make_way)
 

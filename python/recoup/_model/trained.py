@@ -46,12 +46,19 @@ class TrainedPlacement:
         self._is_short = self._has_fitted = False
         #: Whether weights and gradients alone would not fit.
         self._is_too_large = False
+        #: Whether all fits, but a step of twice the size would not.
+        self._is_tight = False
         self._failures: int | None = None
         self._has_warned = False
 
     @property
     def is_watching(self) -> bool:
         return self._watcher is not None and self._watcher.is_on
+
+    @property
+    def may_give_way(self) -> bool:
+        """To an operation that runs out of memory."""
+        return self.is_watching or self._is_tight
 
     @property
     def is_at_work(self) -> bool:
@@ -83,6 +90,7 @@ class TrainedPlacement:
         return obstacle
 
     def close(self) -> None:
+        self._is_tight = False
         self._watch(False)
 
     def bring_back(self) -> None:
@@ -97,6 +105,8 @@ class TrainedPlacement:
         self.budget = budget
         self._is_short = self._has_fitted = False
         self._passes = 0
+        if self._watcher is not None:
+            self._watcher.update_fits = False
 
     # --- Looking ---
 
@@ -123,7 +133,7 @@ class TrainedPlacement:
             return
         is_large = self._look(frozen_bytes)
         self._warn_if_idle()
-        is_needed = sends_all = False
+        is_needed = sends_all = self._is_tight = False
         if is_large and (watcher := self._watcher) is not None:
             with moving.unseen():
                 if is_needed := self._settle(watcher, frozen_bytes()):
@@ -176,7 +186,8 @@ class TrainedPlacement:
 
     def _holdings_on(self, device: Device, homes: WritableHomes) -> Holdings:
         if self._watcher is None or self._watcher.holdings.device is not device:
-            self.close()
+            if self._watcher is not None:
+                self._watcher.switch(False)
             self._watcher = Watcher(Holdings(device, homes), self)
         return self._watcher.holdings
 
@@ -229,7 +240,9 @@ class TrainedPlacement:
         if not self._is_short and (self._passes == 1 or not was_sending_all):
             movable_bytes = holdings.staying_bytes + holdings.away_bytes * was_sending_all
             room_bytes = self._room_for_trained(device) + holdings.staying_bytes + frozen_bytes
-            self._is_too_large = 2 * self._trained_bytes > room_bytes
+            # A hook is most likely an optimizer that steps in backward, and frees its gradient.
+            kept_bytes = sum(p.nbytes for p in self._parameters if not private.has_gradient_hook(p))
+            self._is_too_large = self._trained_bytes + kept_bytes > room_bytes
             holdings.sends_all = (
                 weights.settings.trained == "stream"
                 or self._is_too_large
@@ -241,8 +254,8 @@ class TrainedPlacement:
             holdings.send(-spare_bytes, gradients_too=False)
         elif self._passes == 1 and not holdings.sends_all and spare_bytes > 2 * holdings.away_bytes:
             holdings.bring_back()
-        is_ample = watcher.has_updated and spare_bytes > (self.lean_bytes or 0)
-        return holdings.sends_all or bool(holdings.away_bytes) or not is_ample
+        self._is_tight = spare_bytes <= (self.lean_bytes or 0)
+        return holdings.sends_all or bool(holdings.away_bytes) or not watcher.update_fits
 
     def _warn_if_idle(self) -> None:
         weights = self._weights
@@ -279,16 +292,19 @@ class TrainedPlacement:
 
     def make_way(self) -> bool:
         """For an operation that has run out of memory. Returns whether anything has left."""
-        if self._watcher is None or not self.is_watching:
+        if self._watcher is None or not self.may_give_way:
             return False
-        holdings = self._watcher.holdings
+        holdings, self._has_fitted = self._watcher.holdings, False
         with moving.unseen():
             if holdings.send(holdings.part_bytes, gradients_too=False):
                 return True
             self._is_short = True
+            parameters = [*chain(*self._weights.find_trained())]
+            if not self.is_watching:
+                holdings.follow(parameter.grad for parameter in parameters)
             sent_bytes = holdings.send(holdings.part_bytes)
             # The tape looks a weight up at each use, and a kernel reaches it at home too.
-            for storage in reversed(survey.storages_of(chain(*self._weights.find_trained()))):
+            for storage in survey.storages_of(reversed(parameters)):
                 if sent_bytes < holdings.part_bytes:
                     sent_bytes += holdings.send_one(storage)
         return sent_bytes > 0

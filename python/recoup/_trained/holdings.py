@@ -26,6 +26,8 @@ class Holdings:
         self.lock = threading.RLock()
         #: The most that the device's tensors may take while state is made or updated.
         self.ceiling_bytes = 0
+        #: The least room below that since the latest pass began.
+        self.slack_bytes = float("inf")
         #: The trained bytes of the largest block. About that much is worked on at a time.
         self.part_bytes = 0
         #: Whether all goes home, and not only what does not fit.
@@ -140,7 +142,9 @@ class Holdings:
         spare_bytes = sum(storage.nbytes() for storage in sparing)
         if self.device.is_host:
             spare_bytes += 2 * self.part_bytes  # For the homes that are loaded.
-        self.send(self.device.allocated_bytes() + spare_bytes - self.ceiling_bytes, sparing)
+        slack_bytes = self.ceiling_bytes - self.device.allocated_bytes() - spare_bytes
+        self.slack_bytes = min(self.slack_bytes, slack_bytes)
+        self.send(-slack_bytes, sparing)
 
     def bring_back(self, only: Collection[int] | None = None) -> None:
         """If all of them fit."""

@@ -68,8 +68,12 @@ class Watcher:
         self.holdings = holdings
         self.gradients = Gradients(holdings)
         self._model = weakref.ref(model)
-        #: Whether one of its optimizers has made a step, and whether one is at work now.
+        #: Whether one of its optimizers has made a step since the latest pass, and is at work now.
         self.has_updated = self.is_updating = False
+        #: Whether the latest update would have fitted without being split into parts.
+        self.update_fits = False
+        #: What operations on lists have made since the latest pass. Unsplit, all may exist at once.
+        self._listed_bytes = 0
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._before_update: set[int] = set()
         self._patches: patches.Patches | None = None
@@ -93,7 +97,10 @@ class Watcher:
         holdings = self.holdings
         if self.is_updating:  # This is a closure, and what was made since may be its inputs.
             holdings.forget_all_but(self._before_update)
-        self.is_updating = False
+        if self.has_updated:
+            self.update_fits = self._listed_bytes <= holdings.slack_bytes
+        self.has_updated = self.is_updating = False
+        self._listed_bytes, holdings.slack_bytes = 0, float("inf")
         self.gradients.finish()
         holdings.busy.clear()
         holdings.homes.begin_pass()
@@ -155,7 +162,8 @@ class Watcher:
             self._load(viewed, written)
         result = _engine.run_handled(operator, args, kwargs)
         if (model := self._model()) is not None and not model.is_at_work:
-            self._follow(_engine.flatten(result), operands, viewed)
+            made_bytes = self._follow(_engine.flatten(result), operands, viewed)
+            self._listed_bytes += made_bytes * about.goes_by_rows
         return result
 
     def _hand_over(self, viewed: list[UntypedStorage], is_collective: bool) -> None:
@@ -179,8 +187,9 @@ class Watcher:
 
     def _follow(
         self, results: list[Tensor], operands: list[Tensor], viewed: list[UntypedStorage]
-    ) -> None:
-        """Outside an update, only what is as large as its source may be an EMA or the like."""
+    ) -> int:
+        """Returns the new bytes that may be state. Outside an update that is an EMA or the like,
+        which is as large as its source."""
         holdings = self.holdings
         with private.no_torch_function():
             made = [t for t in results if not any(_views(t, storage) for storage in viewed)]
@@ -192,6 +201,7 @@ class Watcher:
         if followed:
             with moving.unseen():
                 holdings.make_room(followed)
+        return sum(storage.nbytes() for storage in followed)
 
 
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()

@@ -101,10 +101,11 @@ class Moves:
         if weights.settings.weights == "keep" and is_frozen and not weights.trained_leave:
             return
         # Weights that require a gradient may yet be frozen, or else be streamed as trained ones.
-        may_leave = not is_frozen or weights.settings.trained != "keep"
-        self._takes_trained = weights.trained_leave or (
-            may_leave and not _fits(model, device, 1, trained_only=is_frozen)
-        )
+        if weights.settings.trained == "keep":
+            has_room = is_frozen or _fits(model, device, 1)
+        else:
+            has_room = _fits(model, device, _FITTING_SHARE, trained_only=is_frozen)
+        self._takes_trained = weights.trained_leave or not has_room
         if (is_frozen or self._takes_trained) and _away_bytes(model, device) and not weights:
             # One that fits moves as ever. Its budget can still send weights home later.
             is_wanted = self._is_asked and not device.is_integrated

@@ -1,5 +1,6 @@
 """What a program does around its training steps, while trained weights are off the device."""
 
+import functools
 import gc
 import os
 import weakref
@@ -76,8 +77,8 @@ def unfreeze_late(model):
     return steps(model, 2)
 
 
-def holdings_of(model):
-    return recoup.handle_of(model)._installed.weights.placement.trained._watcher.holdings
+def placement_of(model):
+    return recoup.handle_of(model)._installed.weights.placement.trained
 
 
 PROGRAMS = {
@@ -94,6 +95,14 @@ def test_a_model_that_is_larger_than_the_card_trains(on_gpu, name):
     with limited(int(0.7 * WEIGHT_BYTES)):
         recoup.apply(model := large_model(), device="cuda")
         assert differences(PROGRAMS[name](model), expected) == []
+
+
+def test_weights_that_would_just_fill_the_card_go_home_as_they_move(on_gpu):
+    with limited(2 * WEIGHT_BYTES):
+        excess_bytes = device_for(on_gpu).room().free_bytes - int(1.03 * WEIGHT_BYTES)
+        _ballast = torch.empty(excess_bytes, dtype=torch.uint8, device=on_gpu)
+        recoup.apply(model := large_model(), device="cuda")
+        assert not any(map(is_resident, matrices_of(model)))
 
 
 def test_a_budget_has_no_room_for_the_copies_of_autocast(on_gpu):
@@ -123,6 +132,12 @@ def test_weights_that_are_frozen_for_one_pass_stay_at_home(on_device):
     loss_of(model).backward()
     assert not any(map(is_resident, matrices_of(model)))
     assert differences(record_of(model), expected) == []
+
+
+def test_gradients_leave_from_the_first_pass_after_unfreezing(on_device):
+    recoup.apply(model := Net(Block, 3).to(on_device).requires_grad_(False), trained="stream")
+    loss_of(model.requires_grad_(True)).backward()
+    assert not any(is_resident(p.grad) for p in matrices_of(model))
 
 
 def test_a_step_with_a_closure_gives_up_only_state(on_gpu):
@@ -163,6 +178,39 @@ def test_sparse_gradients_accumulate():
 
     recoup.apply(model := Net(Lookup, 2), trained="stream")
     assert torch.equal(gradient(model), gradient(Net(Lookup, 2)))
+
+
+# --- What fits -----------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_tight_run_is_watched_only_if_its_update_has_to_be_split(on_gpu, foreach):
+    with limited(int(4.7 * WEIGHT_BYTES)):
+        handle = recoup.apply(model := large_model(), device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=foreach)
+        for _ in range(2):
+            loss_of(model).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert placement_of(model).is_watching == foreach
+        assert handle.stats().offloaded_state_bytes == 0
+        torch.empty(2 * WEIGHT_BYTES, dtype=torch.uint8, device=on_gpu)  # State gives way to it.
+
+
+def test_stepping_in_backward_needs_no_room_for_gradients(on_gpu):
+    def step(optimizer, _):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with limited(int(1.6 * WEIGHT_BYTES)):
+        handle = recoup.apply(model := large_model(), device="cuda")
+        for parameter in model.parameters():
+            optimizer = torch.optim.SGD([parameter])
+            parameter.register_post_accumulate_grad_hook(functools.partial(step, optimizer))
+        for _ in range(2):
+            loss_of(model).backward()
+            assert handle.stats().streamed_bytes == 0
+        assert not placement_of(model).is_watching
 
 
 # --- What is let go of ---------------------------------------------------------------------------
@@ -207,7 +255,7 @@ def test_a_forked_worker_is_not_watched_and_takes_no_home(monkeypatch):
     gradient = torch.zeros(128 * 128 * 4, dtype=torch.uint8)
     if not (child := os.fork()):
         try:
-            has_home = holdings_of(model).homes.empty_like(gradient) is not None
+            has_home = placement_of(model)._watcher.holdings.homes.empty_like(gradient) is not None
             os._exit(int(has_home or handled_operations(monkeypatch) > 0))
         finally:
             os._exit(2)

@@ -98,6 +98,7 @@ test-cuda: $(GPU_NEEDS)
 bench: $(VENV)/.installed
 	$(BIN)/python bench/frontier.py
 	$(BIN)/python bench/streaming.py
+	$(BIN)/python bench/trained.py
 
 bench-simulated: $(VENV)/.installed
 	$(BIN)/python bench/simulated.py $(SETUPS)

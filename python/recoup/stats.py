@@ -77,10 +77,12 @@ def combine(reports: list[dict[str, Any]], names: list[str]) -> Stats:
 def describe_fates(stats: Stats) -> str:
     saved_bytes = stats.kept_bytes + stats.recomputed_bytes + stats.offloaded_bytes
     streamed = f", and streamed {format_bytes(stats.streamed_bytes)} of weights"
+    state = f"; {format_bytes(stats.offloaded_state_bytes)} of gradients and optimizer state left"
     return (
         f"of {format_bytes(saved_bytes)} it kept {format_bytes(stats.kept_bytes)}, recomputed "
         f"{format_bytes(stats.recomputed_bytes)} and offloaded "
         f"{format_bytes(stats.offloaded_bytes)}{streamed if stats.streamed_bytes else ''}"
+        f"{state + ' the device' if stats.offloaded_state_bytes else ''}"
     )
 
 

@@ -25,7 +25,7 @@ from ..settings import Budget
 
 #: What training can take for each trained byte, with fp32 copies, two moments and a temporary.
 _MOST_BYTES_PER_BYTE = 12
-#: Of a stated budget, or of the CPU's memory, what an update may fill. A GPU says when it is full.
+#: Of the room, what an update may fill. It may fill all of a GPU until that has proved too small.
 _UPDATE_SHARE = 0.95
 
 Count = Callable[[], int]
@@ -224,7 +224,8 @@ class TrainedPlacement:
             device.release_idle_memory()
             ceiling_bytes = device.allocated_bytes() + self._spare_bytes(device)
             is_stated = self._counts() and self.budget.kind != "auto"
-            share = _UPDATE_SHARE if is_stated or device.is_host else 1
+            is_short = holdings.sends_all or holdings.away_bytes
+            share = _UPDATE_SHARE if is_stated or device.is_host or is_short else 1
             holdings.ceiling_bytes = int(share * ceiling_bytes)
 
     def _settle(self, watcher: Watcher, frozen_bytes: int) -> bool:
@@ -295,6 +296,8 @@ class TrainedPlacement:
         if self._watcher is None or not self.may_give_way:
             return False
         holdings, self._has_fitted = self._watcher.holdings, False
+        full_bytes = int(_UPDATE_SHARE * holdings.device.allocated_bytes())
+        holdings.ceiling_bytes = min(holdings.ceiling_bytes, full_bytes)
         with moving.unseen():
             if holdings.send(holdings.part_bytes, gradients_too=False):
                 return True

@@ -28,6 +28,8 @@ def describe(profile: Profile, stats: Stats, weights_bytes: int, seconds: float)
         yield f"So {describe_fates(stats)}."
     else:
         yield f"It keeps all {format_bytes(stats.kept_bytes)} of activations, and recomputes none."
+        if count := stats.offloaded_state_bytes:
+            yield f"{format_bytes(count)} of gradients and optimizer state have left the device."
     peak_bytes = profile.memory.held_bytes + weights_bytes + stats.peak_bytes
     yield (
         f"A batch takes {seconds:.3g} s and peaks at {format_bytes(peak_bytes)}, "
@@ -39,7 +41,8 @@ def describe(profile: Profile, stats: Stats, weights_bytes: int, seconds: float)
     seconds = max(seconds, plan.seconds)
     full = compare.outcome(kept, Policy("full"), kept.budget)
     gain = compare.describe_gain(seconds, seconds + full.seconds - plan.seconds)
-    unless = "" if full.peak_bytes <= kept.memory.device_bytes else ", which would not fit"
+    fits = full.peak_bytes + stats.offloaded_state_bytes <= kept.memory.device_bytes
+    unless = "" if fits else ", which would not fit"
     yield f"That is predicted to be {gain} full checkpointing{unless}."
     if profile.policy.name == "auto" and profile.budget.kind != "min":
         for place, other in _with_more_room(profile, limit_bytes):

@@ -1,4 +1,4 @@
-"""Streamed training inside accelerate and transformers' `Trainer`, with a resume from their files."""
+"""Streamed training under accelerate and transformers' `Trainer`, resumed from their files."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""With trained weights, gradients and optimizer state off the device, no bit of training changes."""
+"""With weights, gradients and optimizer state off the device, no bit of training changes."""
 
 import itertools
 
@@ -12,7 +12,7 @@ from support.training import differences
 
 
 def cases():
-    """Each optimizer, feature and model takes part, and with `--sweep` each pair of the first two."""
+    """Each optimizer, feature and model takes part. `--sweep` adds each pair of the first two."""
     names = itertools.cycle(zoo.MODELS)
     for row, optimizer in enumerate(loops.OPTIMIZERS):
         for column, feature in enumerate(loops.FEATURES):

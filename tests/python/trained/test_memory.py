@@ -82,6 +82,7 @@ def test_stream_sends_weights_gradients_and_state_home_and_remove_brings_them_ba
     assert {type(tensor) for tensor in tensors} == {nn.Parameter, torch.Tensor}
     assert handle.stats().offloaded_state_bytes == 3 * sum(p.nbytes for p in matrices_of(model))
     assert "gradients and optimizer state: " in handle.summary()
+    assert "of gradients and optimizer state left" in recoup.stats.describe_fates(handle.stats())
     assert ("written per day" in handle.summary()) == (devices.current().type == "cpu")
     before = loop.record()
     handle.remove()
@@ -314,8 +315,9 @@ def test_a_full_disk_keeps_the_rest_in_memory(model, expected, room_bytes):
 def test_a_small_host_budget_keeps_the_rest_on_the_gpu(on_gpu):
     expected = trained(loop_of(large_model().cuda()))
     recoup.apply(model := large_model().cuda(), trained="stream", host_budget=2 * WEIGHT_BYTES)
+    loop = loop_of(model)
     with pytest.warns(recoup.RecoupWarning, match="stay on the GPU: there is no more room"):
-        assert differences(trained(loop := loop_of(model)), expected) == []
+        assert differences(trained(loop), expected) == []
     tensors = [*matrices_of(model), *state_of(loop)]
     assert sum(t.nbytes for t in tensors if home_of(t.untyped_storage())) <= 2 * WEIGHT_BYTES
 

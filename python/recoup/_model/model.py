@@ -174,7 +174,7 @@ class _Training:
 
         self.patches: Patches | None = Patches()
         hook = register_optimizer_step_post_hook(after_optimizer_step)
-        self.patches.add("optimizer step hook", hook.remove)
+        self.patches.add_step_hook("optimizer step hook", hook.remove)
 
     def _is_trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
         model = self._model()

@@ -10,7 +10,9 @@ import functools
 import inspect
 import pkgutil
 import signal
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,6 +74,10 @@ class Patches:
         assert name in TABLE, name
         self._undos.append(undo)
 
+    def add_step_hook(self, name: str, remove: Undo) -> None:
+        """For a hook of all optimizers, which must do no harm if it stays a little longer."""
+        self.add(name, functools.partial(_remove_step_hook, remove))
+
     def wrap(
         self, name: str, wrapper: Callable[[Any], object], owner: object = None, attribute: str = ""
     ) -> None:
@@ -92,6 +98,24 @@ class Patches:
 
         self.add(name, undo)
         setattr(owner, attribute, value)
+
+
+_dead_step_hooks: list[Undo] = []
+
+
+def _remove_step_hook(remove: Undo) -> None:
+    """The collector may free a model while a step goes through the hooks, which would then raise.
+
+    Such a hook goes with the next one.
+    """
+    _dead_step_hooks.append(remove)
+    is_in_step = any(
+        frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+    )
+    while _dead_step_hooks and not is_in_step:
+        _dead_step_hooks.pop()()
 
 
 def _undo_all(undos: list[Undo]) -> None:

@@ -310,8 +310,8 @@ def _in_parts(function: Callable[..., None]) -> Callable[..., None]:
 
 @patches.shared
 def _watch_optimizers(changes: patches.Patches) -> None:
-    changes.add("optimizer hooks", register_optimizer_step_pre_hook(_before_step).remove)
-    changes.add("optimizer hooks", register_optimizer_step_post_hook(_after_step).remove)
+    changes.add_step_hook("optimizer hooks", register_optimizer_step_pre_hook(_before_step).remove)
+    changes.add_step_hook("optimizer hooks", register_optimizer_step_post_hook(_after_step).remove)
     changes.wrap("torch.optim.Optimizer.load_state_dict", _loading)
     # Adafactor's class gives "torch.optim" as its module.
     for name in {kind.__init__.__module__ for kind in Optimizer.__subclasses__()}:

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import recoup
 from recoup._devices.registry import device_for
@@ -246,6 +247,15 @@ def test_a_deleted_model_leaves_operations_alone(monkeypatch):
     del model
     gc.collect()
     assert handled_operations(monkeypatch) == 0
+
+
+def test_a_model_can_be_collected_while_another_optimizer_calls_its_hooks():
+    models = [Net(Block, 2)]
+    with register_optimizer_step_post_hook(lambda *_: (models.clear(), gc.collect())):
+        recoup.apply(models[0], trained="stream")
+        recoup.apply(model := Net(Block, 2), trained="stream")
+        steps(model, 1)
+    recoup.handle_of(model).remove()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -64,6 +64,10 @@ class Moves:
         self._convert = None if number == len(weights.blocks) - 1 else convert
         device, homes, module = weights.device, weights.homes, weights.blocks[number].module
         if device is None or homes is None or device.is_host or not weights.choice[number]:
+            if homes is not None and self._is_asked:
+                with moving.unseen():
+                    trained = (part for part in survey.all_parts(module) if part.requires_grad)
+                    homes.note_freed(survey.storages_of(trained))
             return apply(*arguments[0], **arguments[1])
         sources = [
             s for s in survey.storages_of(survey.all_parts(module)) if s.device.type == "cpu"

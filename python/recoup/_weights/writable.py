@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .. import _engine
 from .._devices.device import Device, Tier
 from .._devices.folders import folder_on_disk
-from .._pytorch import storages
+from .._pytorch import private, storages
 from .._ranks import ranks
 from ..errors import RecoupError
 from ..settings import Settings
@@ -42,6 +42,8 @@ class WritableHomes(Homes):
         #: Homes whose tensors are gone, each with the pass in which it went. Pinning is slow.
         self._spares: dict[_Size, list[tuple[int, Home]]] = {}
         self._passes = 0
+        #: RAM that trained weights have left since the tier was sized. It takes homes uncharged.
+        self._freed_bytes = 0
         self._has_warned = False
 
     @property
@@ -57,6 +59,16 @@ class WritableHomes(Homes):
         if not settings.offload:
             return "leave out offload=False"
         return "raise host_budget=" if settings.host_budget == 0 else None
+
+    def note_freed(self, sources: Sequence[UntypedStorage]) -> None:
+        """Of storages that are about to be copied to the GPU, to stay there for now."""
+        spans = [
+            (private.storage_pointer(s), s.nbytes()) for s in sources if s.device.type == "cpu"
+        ]
+        if self._settings.host_budget is None:
+            self._freed_bytes += sum(
+                n for start, n in spans if not self._checkpoints.maps(start, n)
+            )
 
     def make(self, data: Tensor, *, in_ram: bool) -> Home | None:
         if id(data) not in self.trained:
@@ -142,7 +154,8 @@ class WritableHomes(Homes):
         tier = self._tier(None)
         wanted_bytes = taken_bytes(tier) + count
         if self._settings.host_budget is None:
-            tier.native.set_aside(min(wanted_bytes, tier.native.describe()["capacity_bytes"]))
+            link = tier.native.describe()
+            tier.native.set_aside(min(wanted_bytes, link["aside_bytes"] + link["capacity_bytes"]))
         elif not tier.native.set_aside(wanted_bytes):
             return False
         return has_spare_ram(count)
@@ -152,7 +165,9 @@ class WritableHomes(Homes):
         if not self._has_ram_for(count):
             raise RecoupError("there is no more room in RAM, within host_budget")
         native = _engine.pin_home(self._device.ordinal, count)
-        return Home(native, Kind.PINNED, count, self._tier(None))
+        is_free = count <= self._freed_bytes
+        self._freed_bytes -= count * is_free
+        return Home(native, Kind.PINNED, count, None if is_free else self._tier(None))
 
     def _warn(self, cause: object) -> None:
         if not self._has_warned:

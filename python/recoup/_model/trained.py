@@ -25,6 +25,8 @@ from ..settings import Budget
 
 #: What training can take for each trained byte, with fp32 copies, two moments and a temporary.
 _MOST_BYTES_PER_BYTE = 12
+#: Adapters that take less than this share of the device's tensors would free nothing by leaving.
+_NOTABLE_SHARE = 0.03
 #: Of the room, what an update may fill. It may fill all of a GPU until that has proved too small.
 _UPDATE_SHARE = 0.95
 
@@ -194,8 +196,12 @@ class TrainedPlacement:
     def _may_not_fit(self, device: Device, frozen_bytes: Count) -> bool:
         if self._weights.settings.trained == "stream" or self._is_short or self.away_bytes:
             return True
-        excess_bytes = _MOST_BYTES_PER_BYTE * self._trained_bytes - self._room_for_trained(device)
-        return self._weights.trained_leave or (excess_bytes > 0 and excess_bytes > frozen_bytes())
+        if self._weights.trained_leave:
+            return True
+        most_bytes = _MOST_BYTES_PER_BYTE * self._trained_bytes
+        excess_bytes = most_bytes - self._room_for_trained(device)
+        is_notable = excess_bytes > 0 and most_bytes > _NOTABLE_SHARE * device.allocated_bytes()
+        return is_notable and excess_bytes > frozen_bytes()
 
     def _room_for_trained(self, device: Device) -> int:
         """If the trained weights were not on the device yet."""

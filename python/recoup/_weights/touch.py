@@ -15,10 +15,11 @@ import gc
 import inspect
 import re
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import copy as _shallow_copy
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, finalize, ref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -42,6 +43,7 @@ _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "half", "bfloat16"})
 _kept: WeakKeyDictionary[Call, set[_Copy]] = WeakKeyDictionary()
 #: Frees memory for a copy, without moving the given tensors. Returns whether it has freed any.
 make_way: Callable[[object], bool] | None = None
+_pointing = threading.RLock()
 
 T = TypeVar("T")
 
@@ -116,20 +118,13 @@ class _Copy:
     """The storage points to this copy on the device for as long as the copy lives."""
 
     def __init__(self, storage: UntypedStorage, home: Home) -> None:
-        self._storage, self.home = storage, home
+        self.home = home
         self._memory = home.on_host().to(storage.device, copy=True)
         home.release_pages()
-        home.copy = ref(self)
-        self._show(storages.address(self._memory))
-
-    def _show(self, address: int) -> None:
-        is_at_home = home_of(self._storage) is self.home
-        self.home.copy_address = address
-        if is_at_home:
-            moving.point(self._storage, self.home.shown_address)
-
-    def __del__(self) -> None:
-        self._show(0)
+        finalize(self, _end_copy, storage, home, self._memory).atexit = False
+        with _pointing:
+            home.copy = ref(self)
+            _show_copy(storage, home, storages.address(self._memory))
 
     @contextlib.contextmanager
     def writing_back(self, operands: object) -> Iterator[None]:
@@ -145,6 +140,20 @@ class _Copy:
                     torch.autograd.graph.increment_version(home.counter)
                     if (listener := home.on_write()) is not None:
                         listener()
+
+
+def _show_copy(storage: UntypedStorage, home: Home, address: int) -> None:
+    is_at_home = home_of(storage) is home
+    home.copy_address = address
+    if is_at_home:
+        moving.point(storage, home.shown_address)
+
+
+def _end_copy(storage: UntypedStorage, home: Home, memory: Tensor) -> None:
+    """Autograd's thread may drop a graph so late that the program has made the next copy."""
+    with _pointing, private.no_torch_function():
+        if home.copy_address == storages.address(memory):
+            _show_copy(storage, home, 0)
 
 
 def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,9 @@ import torch
 import recoup
 from recoup import _engine
 from recoup._devices import folders
+from recoup._weights import touch
 from recoup._weights.drive import Rates
+from recoup._weights.homes import home_of
 from support.gpu import leaving_free, run_on_standin, standin
 from support.streaming import (
     BLOCK_BYTES,
@@ -22,6 +24,7 @@ from support.streaming import (
     inputs,
     is_resident,
     loss_of,
+    place_named,
     record_of,
     unmanaged,
 )
@@ -412,3 +415,21 @@ def test_weights_are_staged_where_pinning_is_refused(pinned):
         pinned.apply(model)
         assert torch.equal(model(x), unmanaged(Net, big, 3)(x))
         assert set(homes_of(model)) == {"PAGEABLE"}
+
+
+def test_a_copy_that_ends_late_leaves_the_next_one_in_place(gpu, monkeypatch):
+    """As when autograd's thread drops a graph while the program uses the layer again."""
+    end_copy, results = touch._end_copy, []
+
+    def after_another_use(*arguments):
+        monkeypatch.undo()
+        results.append(layer(inputs()).sum())
+        end_copy(*arguments)
+
+    with place_named("disk") as place:
+        place.apply(model := Net())
+        layer = model.blocks[0].up
+        monkeypatch.setattr(touch, "_end_copy", after_another_use)
+        layer(inputs())
+        assert layer.weight.data_ptr() == home_of(layer.weight.untyped_storage()).copy_address
+        results[0].backward()

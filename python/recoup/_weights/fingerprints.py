@@ -9,7 +9,8 @@ import torch
 from torch import UntypedStorage
 
 from .. import _engine
-from .._pytorch import checksums, private, storages
+from .._pytorch import checksums, private
+from .survey import address
 
 
 class Fingerprints:
@@ -32,7 +33,7 @@ class Fingerprints:
         if self._numbers is None:
             with torch.cuda.stream(self._follower()):
                 parts = self._sums.cpu().split(self._sizes)
-            self._numbers = [_engine.checksum(storages.address(p), len(p)) for p in parts]
+            self._numbers = [_engine.checksum(address(p), len(p)) for p in parts]
         return self._numbers
 
     def stream(self) -> int:

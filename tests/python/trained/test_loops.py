@@ -18,6 +18,8 @@ def cases():
         for column, feature in enumerate(loops.FEATURES):
             is_usual = column == row % len(loops.FEATURES)
             is_usual |= optimizer == "adamw_foreach" and feature in ("scaler", "clipping")
+            # A fused kernel moves no version on.
+            is_usual |= (optimizer, feature) == ("adamw_fused", "groups_in_backward")
             yield pytest.param(
                 next(names), optimizer, feature, marks=[pytest.mark.sweep] * (not is_usual)
             )

@@ -433,3 +433,16 @@ def test_a_copy_that_ends_late_leaves_the_next_one_in_place(gpu, monkeypatch):
         layer(inputs())
         assert layer.weight.data_ptr() == home_of(layer.weight.untyped_storage()).copy_address
         results[0].backward()
+
+
+@pytest.mark.parametrize("name", ["up", "down"])
+def test_a_write_through_a_pointer_to_any_weight_of_a_block_is_kept(place, name):
+    def clear(layer, *_):
+        torch.empty(0, device=place.device).set_(layer.weight.untyped_storage())[:9].fill_(0)
+
+    place.apply(model := Net())
+    record_of(model)
+    layer = getattr(model.blocks[2], name)
+    with layer.register_forward_hook(clear), torch.no_grad():
+        model(inputs())
+    assert not layer.weight[0, :9].any()

@@ -107,7 +107,19 @@ def test_policy_may_be_spelled_loosely_or_be_an_enum():
 
 def test_defaults_leave_the_disk_off_and_capacities_automatic():
     assert Settings.parse() == Settings(
-        "auto", Budget("auto"), 1.0, 1, True, None, None, None, (), "sometimes", "auto", None
+        "auto",
+        Budget("auto"),
+        1.0,
+        1,
+        True,
+        None,
+        None,
+        None,
+        (),
+        "sometimes",
+        "auto",
+        "auto",
+        None,
     )
 
 

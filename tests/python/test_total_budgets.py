@@ -114,7 +114,7 @@ def test_room_is_left_for_optimizer_state_until_it_appears(small_device):
 
     recoup.handle_of(model).set_budget("1MiB")
     after = refusal()
-    assert "optimizer state" not in str(after)
+    assert "forecast" not in str(after)
     assert after.floor_bytes == pytest.approx(before.floor_bytes, rel=0.02)
 
 

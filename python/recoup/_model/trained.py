@@ -234,6 +234,9 @@ class TrainedPlacement:
             share = _UPDATE_SHARE if is_stated or device.is_host or is_short else 1
             holdings.ceiling_bytes = int(share * ceiling_bytes)
 
+    def stop_fetching(self) -> None:
+        self._weights.stop_fetching()
+
     def _settle(self, watcher: Watcher, frozen_bytes: int) -> bool:
         """Makes room for the coming step. Returns whether the loop still has to be watched."""
         holdings, weights = watcher.holdings, self._weights

@@ -61,6 +61,7 @@ class Model(Protocol):
         """Whether it is in its forward or is being moved, where nothing new is state."""
 
     def measure_room(self) -> None: ...
+    def stop_fetching(self) -> None: ...
 
 
 class Watcher:
@@ -171,6 +172,10 @@ class Watcher:
         if self.gradients.are_leaving(viewed):
             with moving.unseen():
                 self.gradients.finish()
+        if private.backward_pass() >= 0 and (model := self._model()) is not None:
+            weights = [s for s in viewed if moving.storage_id(s) in self.holdings.weights]
+            if any(home and not home.slot_address for home in map(writable_home, weights)):
+                model.stop_fetching()
         if is_collective:
             self.holdings.busy.update(map(moving.storage_id, viewed))
             self.holdings.forget(viewed)
@@ -300,6 +305,7 @@ def _in_parts(function: Callable[..., None]) -> Callable[..., None]:
         with moving.unseen():
             for each in list(_watchers):
                 each.gradients.finish()
+                each._hand_over(survey.storages_of(_engine.flatten(args[0])), is_collective=False)
             rows = parts.split(args, holdings.part_bytes, is_operator=False, has_gaps=has_gaps)
         if not rows:
             return function(*args, **kwargs)

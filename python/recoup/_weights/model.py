@@ -273,6 +273,15 @@ class ModelWeights:
             self.window.end_pass()
             self._guard_views()
 
+    def stop_fetching(self) -> None:
+        """Before a hook updates weights at home, which a fetch may be reading."""
+        if (window := self.window) is not None and not window.is_inherited:
+            with window.lock:
+                window.native.end_pass()
+                for block in self.blocks:
+                    if block.group is not None and not block.is_in_use:
+                        block.group.forget()
+
     def _follow_shared_blocks(self) -> None:
         """Another model may stream them, and a move of this one has given them other data."""
         for block in self.blocks:

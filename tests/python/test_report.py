@@ -10,6 +10,7 @@ import pytest
 import torch
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
 import recoup
 from recoup import profiles
@@ -63,7 +64,9 @@ def report(profile, *argv):
 
 
 def text_of(browser, selector):
-    return browser.find_element(By.CSS_SELECTOR, selector).text
+    """On a busy machine the browser may still be showing the last page."""
+    found = WebDriverWait(browser, 20).until(lambda b: b.find_element(By.CSS_SELECTOR, selector))
+    return found.text
 
 
 def line_of(code):

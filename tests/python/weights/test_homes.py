@@ -11,6 +11,7 @@ import torch
 import recoup
 from recoup import _engine
 from recoup._devices import folders
+from recoup._devices.registry import device_for
 from recoup._weights import touch
 from recoup._weights.drive import Rates
 from recoup._weights.homes import home_of
@@ -264,6 +265,8 @@ def test_weights_that_would_crowd_the_ram_are_loaded_to_the_drive(
         settings["host_budget"] = 4 * BLOCK_BYTES
     else:
         monkeypatch.setenv("RECOUP_FREE_RAM_BYTES", str(5 * BLOCK_BYTES))
+        # A tier reads the free RAM when it is made, and an earlier test's may still be alive.
+        device_for(pinned.device)._tiers.clear()
     pinned.apply(model, **settings)
     assert set(homes_of(model)) == {"DISK"}
     assert written_bytes(model) == 0

@@ -16,26 +16,8 @@ from support import devices
 from support.gpu import expecting_problems, limited, peak_of, standin
 from support.loops import Loop
 from support.streaming import Net, is_resident, loss_of
+from support.trained import WEIGHT_BYTES, Block, large_model, matrices_of
 from support.training import differences
-
-MIB = 2**20
-DIM, DEPTH = 512, 24
-#: Of all blocks.
-WEIGHT_BYTES = DEPTH * 2 * DIM * DIM * 4
-
-
-class Block(nn.Module):
-    def __init__(self, dim=128):
-        super().__init__()
-        self.up, self.down = nn.Linear(128, dim), nn.Linear(dim, 128)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh())
-
-
-def large_model():
-    """With matrices of 1 MiB, which the allocator packs without gaps."""
-    return Net(lambda: Block(DIM * DIM // 128), DEPTH)
 
 
 def loop_of(model, optimizer="adamw_foreach", feature="clipping"):
@@ -51,10 +33,6 @@ def trained(loop, steps=range(3)):
 def state_of(loop):
     states = loop.optimizers[0].state.values()
     return [t for state in states for t in state.values() if t.ndim > 1]
-
-
-def matrices_of(model):
-    return [p for p in model.parameters() if p.ndim > 1]
 
 
 def away_share(tensors):

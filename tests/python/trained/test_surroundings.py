@@ -16,27 +16,8 @@ from recoup._trained import operations
 from support import devices
 from support.gpu import forget_models, limited, peak_of
 from support.streaming import Net, is_resident, loss_of
+from support.trained import WEIGHT_BYTES, Block, large_model, matrices_of
 from support.training import differences
-
-#: Of all blocks of `large_model`.
-WEIGHT_BYTES = 48 << 20
-
-
-class Block(nn.Module):
-    def __init__(self, dim=128):
-        super().__init__()
-        self.up, self.down = nn.Linear(128, dim), nn.Linear(dim, 128)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh())
-
-
-def large_model():
-    return Net(lambda: Block(2048), 24)
-
-
-def matrices_of(model):
-    return [p for p in model.parameters() if p.ndim > 1]
 
 
 def steps(model, count=3, before=lambda model: None, loss=loss_of):

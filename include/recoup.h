@@ -101,6 +101,9 @@ typedef struct recoup_host {
     bool (*ran_out)(void *context);
     /* Asks for a call of recoup_step_make_room before `now_bytes` passes this; INT64_MAX: never. */
     void (*set_alarm)(void *context, int64_t now_bytes);
+    /* Memory is short, so a call that runs as RECOUP_WAY_KEEP has to go on as a checkpoint. A host
+     * that sets recoup_entry's `can_checkpoint` needs this. */
+    void (*drop_saves)(void *call);
 } recoup_host;
 
 /* --- Ledgers, clients and steps -------------------------------------------------------------- */
@@ -212,8 +215,8 @@ RECOUP_API recoup_status recoup_step_forward_done(recoup_ledger *ledger);
  * worth calling again in this step. */
 RECOUP_API bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes);
 
-/* Whether the step follows a measured plan that takes under half of its room. Once the loss has
- * been made, a host may then leave out recoup_step_make_room for the rest of the step. */
+/* Whether the step follows a measured plan that leaves much of its room free. The host may then
+ * leave out recoup_step_make_room in calls that are left to it, and from the end of the loss on. */
 RECOUP_API bool recoup_step_has_ample_room(const recoup_ledger *ledger);
 
 /* For a host whose allocation has failed, also in the middle of an operation: frees some of what
@@ -277,16 +280,31 @@ RECOUP_API uint64_t recoup_profile_structure(const recoup_profile *profile, size
 /* One call of a block. It lives until it has ended and its last ticket is dropped. */
 typedef struct recoup_tape recoup_tape;
 
+/* Where the GPU waits for the host, recording a call can take longer than running it twice. Plans
+ * then leave calls to the host. It reports only their arguments, and holds those by
+ * recoup_tape_keep, so that they can be offloaded. It restores one when the call's backward begins.
+ */
+typedef enum recoup_way {
+    RECOUP_WAY_TAPE,
+    RECOUP_WAY_KEEP,       /* the host holds all that the call saves */
+    RECOUP_WAY_CHECKPOINT, /* it holds none of that, and re-runs the call by itself */
+} recoup_way;
+
 typedef struct recoup_entry {
     void *call;           /* for the callbacks; must stay valid while the tape lives */
     int32_t block, index; /* as in recoup_call */
     uint64_t key;         /* equal for calls that are likely to do the same on the same shapes */
     bool compiled;
+    bool can_checkpoint;    /* plans may leave this block's calls to the host */
+    recoup_way boldest_way; /* if the plan wants a later way for this call, it gets a tape */
 } recoup_entry;
 
 /* Returns RECOUP_INVALID unless recoup_step_has(client). */
 RECOUP_API recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry,
                                            recoup_tape **tape);
+
+/* The way that the plan wants, even if that is beyond the entry's `boldest_way`. */
+RECOUP_API recoup_way recoup_tape_planned_way(const recoup_tape *tape);
 
 /* If not, no operation will be replayed, and the host reports only sources, saves, and writes to
  * values that the tape knows. A value that is new to the tape is a source when it is saved. */

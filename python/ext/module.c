@@ -79,7 +79,7 @@ PyMODINIT_FUNC PyInit__engine(void) {
         add_call_type(module) < 0 || add_ticket_type(module) < 0 ||
         add_operator_functions(module) < 0 || add_planner_type(module) < 0 ||
         add_weight_types(module) < 0 || add_dense_functions(module) < 0 ||
-        add_system_functions(module) < 0)
+        add_system_functions(module) < 0 || add_fingerprint_functions(module) < 0)
         Py_CLEAR(module);
     return module;
 }

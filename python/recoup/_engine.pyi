@@ -113,16 +113,46 @@ class Client:
     def notice(self) -> tuple[int, str] | None: ...
     def profile(self) -> tuple[dict[str, Any], list[int | None]]: ...
 
+def fingerprint(tables: list[Any], /) -> int: ...
+def collect(
+    saved: list[Tensor], versions: list[int], otherwise: object, tensor: Tensor, /
+) -> int | None: ...
+
 class Call:
+    is_host: bool
+    is_compiled: bool
+    checks: bool
+    checks_draws: bool
+    checks_saves: bool
+    verifies: bool
+    holds_many_checksums: bool
+    planned_way: int
+    way: int
+    wants_operations: bool
+    may_rerun: bool
+    is_unwatched: bool
+    leaf_count: int
+    falls_back: bool
+    writes_whole_argument: bool
+    changes_state: bool
+    communicates: bool
+    has_atomics: bool
+    has_effects: bool
+    has_opaque: bool
     def begin(
         self,
         client: Client,
-        entry: tuple[int, int, int, bool, bool],
-        checks: tuple[bool, bool, bool, bool, bool, bool],
         verdicts: dict[Any, Any] | None,
-        surroundings: int,
         /,
-    ) -> tuple[bool, bool] | None: ...
+        *,
+        block: int,
+        index: int,
+        key: int,
+        surroundings: int,
+        is_opaque: bool,
+        can_checkpoint: bool,
+        boldest_way: int,
+    ) -> bool: ...
     def add_inputs(
         self,
         arguments: list[Tensor],
@@ -161,17 +191,16 @@ class Call:
     def keep(self, tensor: Tensor, /) -> object: ...
     def stand_by(self, standby: object, falls_back: bool, /) -> None: ...
     def discard_tape(self) -> bool: ...
-    def effects(self) -> tuple[bool, bool, bool, bool, bool]: ...
+    def serve_from(self, saved: list[Tensor], /) -> None: ...
     def should_fall_back(self) -> bool: ...
     def note_rerun(self, made_bytes: int, /) -> None: ...
     def abandon(self) -> None: ...
     def pack(self, tensor: Tensor, /) -> object: ...
     def observe(self, observer: object, /) -> None: ...
-    def skip_leaves(self, count: int, /) -> None: ...
     def expose(self, tensor: Tensor, /) -> None: ...
     def end(
         self, results: list[Tensor], rerunnable: bool, communicates: bool, /
-    ) -> tuple[int, bool, bool, int]: ...
+    ) -> tuple[int, bool, bool]: ...
 
 class Home:
     def store(self, address: int, /) -> None: ...

@@ -90,7 +90,7 @@ static bool is_like(const recoup_link *a, const recoup_link *b) {
 bool rc_trace_plan_serves(const rc_trace *trace, const recoup_request *request, rc_date now) {
     const recoup_request *old = &trace->planned_for;
     if (!trace->plan || trace->planned_on.changes != now.changes ||
-        old->link_count != request->link_count)
+        old->link_count != request->link_count || old->record_seconds != request->record_seconds)
         return false;
     const recoup_plan *plan = &trace->plan->shown;
     bool could_be_faster = !trace->plan->keeps_everything || plan->load_count;

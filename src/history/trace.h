@@ -10,6 +10,15 @@ typedef struct rc_date {
     uint64_t step_number, changes;
 } rc_date;
 
+/* What timing its steps has shown: see step/pace.c. */
+typedef struct rc_pace {
+    bool is_known;
+    int tried_steps;
+    uint64_t timed_in;     /* a step's number */
+    double usual_seconds;  /* of a step that was planned for the GPU's time alone */
+    double record_seconds; /* as in recoup_request; 0 unless the host sets the pace */
+} rc_pace;
+
 typedef struct rc_trace {
     recoup_profile profile;
     int measurements;
@@ -24,6 +33,7 @@ typedef struct rc_trace {
     rc_plan *plan;            /* NULL while a step is following it */
     recoup_request planned_for;
     rc_date planned_on;
+    rc_pace pace;
 } rc_trace;
 
 typedef RC_LIST(rc_trace *) rc_traces;

@@ -34,6 +34,11 @@ enum { RC_SHARES_TO_SHED = 8 };
 /* By then all is gone, and a try can only be shedding what the one before it made. */
 enum { RC_MOST_TRIES = 8 * RC_SHARES_TO_SHED };
 
+/* Whether a plan leaves half as much of `room_bytes` free as shedding could free. */
+static inline bool rc_leaves_ample_room(const recoup_plan *plan, int64_t room_bytes) {
+    return room_bytes - plan->peak_bytes >= plan->bytes.kept_bytes / 2;
+}
+
 recoup_status rc_budget_check(recoup_budget budget);
 recoup_status rc_start_check(const recoup_start *start);
 

@@ -184,6 +184,14 @@ static recoup_status add_families(rc_player *player, const rc_holds *holds, unsi
     return add_reruns(player, with_offload, fates, options);
 }
 
+/* A re-run that is handed nothing, for a block whose tape would not need one. */
+static recoup_status add_checkpoint(rc_player *player, bool with_offload, uint8_t *fates,
+                                    rc_options *options) {
+    if (player->graph->flags & RECOUP_RERUNNABLE) return RECOUP_OK;
+    memset(fates, RECOUP_RECOMPUTE, player->graph->value_count);
+    return add_rerun(player, fates, with_offload, fates, options);
+}
+
 static int by_kept_bytes(const void *left, const void *right) {
     const rc_option *a = left;
     const rc_option *b = right;
@@ -200,6 +208,8 @@ recoup_status rc_frontier_find(const recoup_graph *graph, unsigned families, rc_
     recoup_status status = fates ? rc_holds_find(&player, &holds) : rc_no_memory();
     if (status == RECOUP_OK) status = add_families(&player, &holds, families, fates, options);
     if (status == RECOUP_OK) status = rc_polish(&player, families & RC_OFFLOADING, options);
+    if (status == RECOUP_OK && (families & RC_CHECKPOINTED))
+        status = add_checkpoint(&player, families & RC_OFFLOADING, fates, options);
     if (status == RECOUP_OK)
         qsort(options->at, options->count, sizeof *options->at, by_kept_bytes);
     else

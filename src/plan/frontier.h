@@ -5,8 +5,8 @@
 #include "plan/trim.h"
 
 /* Families of options that are found only on request. */
-enum rc_family { RC_OFFLOADING = 1, RC_TRIMMED = 2 };
-enum { RC_FAMILY_SETS = 4 };
+enum rc_family { RC_OFFLOADING = 1, RC_TRIMMED = 2, RC_CHECKPOINTED = 4 };
+enum { RC_FAMILY_SETS = 8 };
 
 /* Sorted by bytes kept. */
 recoup_status rc_frontier_find(const recoup_graph *graph, unsigned families, rc_options *options);

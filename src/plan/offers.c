@@ -30,9 +30,8 @@ int64_t rc_need_bytes(const rc_call *call, const rc_option *option) {
 
 /* Whether a re-run competes on its time alone. */
 static bool reruns_freely(const lister *l, const rc_call *call) {
-    uint32_t flags = call->program->graph.flags;
-    if (flags & RECOUP_COMPILED) return true;
-    return l->problem->request->record_seconds > 0 && !(flags & RECOUP_COMMUNICATES);
+    return (call->program->graph.flags & RECOUP_COMPILED) ||
+           rc_problem_may_checkpoint(l->problem, call);
 }
 
 static bool is_allowed(const lister *l, size_t index, const rc_option *option) {

@@ -86,14 +86,15 @@ static bool chooses_rerun(rc_rule rule, rc_pact pact, const recoup_graph *graph,
     return rc_rerun_pays(argument_bytes, held_bytes(graph, fates));
 }
 
-recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool can_offload, rc_player *player,
-                             rc_options *options) {
+recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool prefers_rerun, bool can_offload,
+                             rc_player *player, rc_options *options) {
     const recoup_graph *graph = player->graph;
     uint8_t *fates = rc_calloc(graph->value_count, 1);
     if (!fates) return rc_no_memory();
     hold_outputs(rule, graph, fates);
     rc_player_complete(player, fates, false);
-    bool rerun = chooses_rerun(rule, pact, graph, fates);
+    bool rerun = (prefers_rerun && rc_rule_recomputes(rule) && rule != RC_RULE_OPS) ||
+                 chooses_rerun(rule, pact, graph, fates);
     if (rerun) {
         memset(fates, RECOUP_RECOMPUTE, graph->value_count);
         hold_outputs(rule, graph, fates);

@@ -33,9 +33,10 @@ static inline bool rc_rule_offloads(rc_rule rule) {
  * starting at 0. */
 bool rc_rule_holds_outputs(rc_rule rule, int32_t kind, int32_t *matmuls);
 
-/* Appends the one option that a fixed rule leaves. */
-recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool can_offload, rc_player *player,
-                             rc_options *options);
+/* Appends the one option that a fixed rule leaves. With `prefers_rerun`, a rule that holds only a
+ * block's arguments re-runs it. */
+recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool prefers_rerun, bool can_offload,
+                             rc_player *player, rc_options *options);
 
 /* Whether holding `rerun_bytes` instead of `replay_bytes` is worth running Python again. */
 static inline bool rc_rerun_pays(int64_t rerun_bytes, int64_t replay_bytes) {

@@ -30,6 +30,11 @@ void rc_problem_clear(rc_problem *problem);
 
 void rc_problem_use_links(rc_problem *problem, size_t count);
 
+/* Whether the call may be re-run just to spare the host its tape. */
+static inline bool rc_problem_may_checkpoint(const rc_problem *problem, const rc_call *call) {
+    return problem->request->record_seconds > 0 && call->can_checkpoint;
+}
+
 /* Here a price is in seconds for each byte. Below the least, the tiers supply nothing. */
 double rc_problem_least_price(const rc_problem *problem);
 int64_t rc_problem_supply_bytes(const rc_problem *problem, double tier_price);

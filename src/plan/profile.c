@@ -97,6 +97,8 @@ static recoup_status add_call(recoup_profile *profile, const recoup_call *call) 
         call->weight_bytes < 0 || call->weight_bytes > RC_MAX_BYTES)
         return rc_fail(RECOUP_INVALID, "call %zu: a number is out of range", number);
     rc_call added = {.measured = *call, .program = profile->programs.at[call->graph], .scale = 1};
+    uint32_t flags = added.program->graph.flags & (RECOUP_RERUNNABLE | RECOUP_COMMUNICATES);
+    added.can_checkpoint = flags == RECOUP_RERUNNABLE;
     return rc_profile_append(profile, &added);
 }
 

@@ -48,6 +48,7 @@ typedef struct rc_call {
     /* Set for each plan: */
     rc_rule rule;
     rc_pact pact;
+    bool can_checkpoint; /* the host can re-run it with no tape */
     rc_weights_rule weights;
     unsigned tiers; /* a bit for each of the request's links that it may use */
 } rc_call;
@@ -73,7 +74,8 @@ static inline bool rc_same_weights(const rc_call *a, const rc_call *b) {
 /* Fates name recorded values, so a call goes without a tape only if it treats all of them alike. */
 static inline bool rc_is_untaped(const rc_call *call, const rc_option *option) {
     bool keeps_all = !option->transfer_count && option->replay_seconds == 0;
-    return call->rule == RC_RULE_PLANNED && (option->rerun ? !option->skips : keeps_all);
+    if (option->rerun) return call->can_checkpoint && !option->skips;
+    return call->rule == RC_RULE_PLANNED && keeps_all;
 }
 
 /* Whether the step pays for recording the call's operations. */

@@ -112,7 +112,8 @@ void recoup_tape_put_back(recoup_tape *call, recoup_id first) {
 }
 
 void recoup_tape_note_rerun(recoup_tape *call, int64_t bytes) {
-    const recoup_graph *graph = &call->tape.graph;
+    const rc_program *program = call->way == RECOUP_WAY_TAPE ? NULL : call->info.program;
+    const recoup_graph *graph = program ? &program->graph : &call->tape.graph;
     call->was_rerun_by_host = true;
     call->tape.bytes.recomputed_bytes += bytes;
     for (recoup_id id = 0; id < graph->op_count; id++)

@@ -41,24 +41,37 @@ static int64_t find_limit_bytes(const rc_forecast *forecast, const recoup_client
     return RC_MAX(limit_bytes - rc_correction_bytes(forecast), 1);
 }
 
-/* Without a tape, kept values can only be offloaded, and a call's shapes are not seen. */
+/* Returns -1 if what follows one of them may depend on the data, which only a tape would see. */
+static double count_operations(const recoup_profile *profile) {
+    double op_count = 0;
+    for (size_t i = 0; i < profile->calls.count; i++) {
+        const rc_call *call = &profile->calls.at[i];
+        const recoup_graph *graph = &call->program->graph;
+        op_count += graph->op_count;
+        for (recoup_id id = 0; (!i || call->program != call[-1].program) && id < graph->op_count;
+             id++)
+            if (graph->ops[id].kind == RECOUP_OP_DYNAMIC) return -1;
+    }
+    return op_count;
+}
+
+/* Without a tape, kept values can only be offloaded. */
 static bool can_go_untaped(const recoup_client *leader) {
     const rc_step_state *step = &leader->ledger->step;
     const rc_forecast *forecast = &step->forecast;
     const recoup_plan *plan = &forecast->plan->shown;
     if (!forecast->plan->keeps_everything || !forecast->is_exact) return false;
-    double op_count = 0;
-    for (size_t i = 0; i < forecast->profile.calls.count; i++) {
-        const rc_call *call = &forecast->profile.calls.at[i];
-        const recoup_graph *graph = &call->program->graph;
-        op_count += graph->op_count;
-        for (recoup_id id = 0; (!i || call->program != call[-1].program) && id < graph->op_count;
-             id++)
-            if (graph->ops[id].kind == RECOUP_OP_DYNAMIC) return false;
-    }
     int64_t stuck_bytes = plan->bytes.kept_bytes - rc_tiers_free_bytes(&leader->tiers);
-    return op_count * RECORD_SECONDS > CHEAP_TAPE_SHARE * plan->plain_seconds &&
+    return count_operations(&forecast->profile) * RECORD_SECONDS >
+               CHEAP_TAPE_SHARE * plan->plain_seconds &&
            (double)stuck_bytes <= RC_MOST_UNSHEDDABLE_SHARE * (double)step->limit_bytes;
+}
+
+/* Whether calls may go without a tape. A step that is being measured needs them all. */
+static bool is_settled(const recoup_ledger *ledger) {
+    const rc_forecast *forecast = &ledger->step.forecast;
+    return forecast->is_exact && ledger->step.number >= ledger->measure_until && forecast->trace &&
+           forecast->trace->measurements >= RC_MEASUREMENTS;
 }
 
 static bool is_worth_scaling(const recoup_tape *call) {
@@ -97,6 +110,26 @@ static recoup_status match(const recoup_tape *call, bool is_entering) {
     return status;
 }
 
+/* On a nearly full GPU every operation is watched, in case it runs out of memory. That costs the
+ * host as much as re-running half of the blocks, so the plan gives up what makes the GPU that full.
+ */
+static recoup_status leave_ample_room(const recoup_tape *call) {
+    rc_forecast *forecast = &call->ledger->step.forecast;
+    const recoup_plan *plan = &forecast->plan->shown;
+    int64_t cap_bytes = call->client->start.cap_bytes;
+    if (!cap_bytes || rc_leaves_ample_room(plan, cap_bytes)) return RECOUP_OK;
+    rc_links links = forecast->links;
+    links.request.limit_bytes =
+        RC_MAX((cap_bytes + plan->peak_bytes - plan->bytes.kept_bytes) / 2, 1);
+    if (links.request.limit_bytes >= plan->peak_bytes) return RECOUP_OK;
+    rc_plan *leaner = NULL;
+    RC_TRY(rc_request_plan(call->ledger, &forecast->profile, &links, &leaner));
+    rc_plan *unused = leaner->shown.fits ? forecast->plan : leaner;
+    if (leaner->shown.fits) forecast->plan = leaner;
+    rc_plan_free(unused);
+    return RECOUP_OK;
+}
+
 static recoup_status make_plan(const recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     rc_forecast *forecast = &ledger->step.forecast;
@@ -104,12 +137,15 @@ static recoup_status make_plan(const recoup_tape *call) {
     rc_trace *trace = forecast->trace;
     rc_request_for(ledger, &forecast->profile, &forecast->links);
     request->limit_bytes = find_limit_bytes(forecast, call->client);
+    if (is_settled(ledger) && count_operations(&forecast->profile) > 0)
+        request->record_seconds = trace->pace.record_seconds;
     if (forecast->is_exact && rc_trace_plan_serves(trace, request, rc_today(ledger))) {
         forecast->plan = trace->plan;
         trace->plan = NULL;
         return RECOUP_OK;
     }
     RC_TRY(rc_request_plan(ledger, &forecast->profile, &forecast->links, &forecast->plan));
+    if (request->record_seconds > 0) RC_TRY(leave_ample_room(call));
     forecast->is_new = true;
     rc_plan_drop_points(forecast->plan);
     if (forecast->is_exact) rc_trace_set_plan(trace, NULL, request, rc_today(ledger));
@@ -167,6 +203,19 @@ static int64_t reserve_bytes_of(const recoup_graph *graph, const uint8_t *fates,
     return bytes;
 }
 
+/* The guide serves only for the arguments, which are the first values of any tape. */
+static recoup_status leave_to_host(recoup_tape *call, rc_program *program,
+                                   const recoup_call_plan *planned) {
+    call->way = call->planned_way;
+    call->tape.is_untaped = true;
+    call->saved_bytes = planned->bytes.recomputed_bytes;
+    for (recoup_id id = 0; id < program->graph.value_count; id++)
+        if (planned->fates[id] == RECOUP_KEEP && rc_rerun_makes(&program->graph.values[id]))
+            call->saved_bytes += program->graph.values[id].bytes;
+    RC_TRY(rc_guide_set(&call->tape.guide, program, planned->fates, planned->rerun));
+    return rc_schedule_routes(call);
+}
+
 static recoup_status follow_plan(recoup_tape *call, const rc_call *expected) {
     rc_step_state *step = &call->ledger->step;
     const rc_forecast *forecast = &step->forecast;
@@ -174,8 +223,16 @@ static recoup_status follow_plan(recoup_tape *call, const rc_call *expected) {
     rc_tape *tape = &call->tape;
     tape->is_planned = true;
     call->expected_scale = expected->scale;
+    bool needs_tape = false;
+    if (planned->untaped && rc_block_of(call)->can_checkpoint && !step->is_measuring) {
+        call->planned_way = planned->rerun ? RECOUP_WAY_CHECKPOINT : RECOUP_WAY_KEEP;
+        needs_tape = call->planned_way > call->boldest_way;
+        if (!needs_tape) return leave_to_host(call, expected->program, planned);
+    }
+    /* Without a guide, a tape holds what a checkpoint would. */
+    if (planned->untaped && planned->rerun) return RECOUP_OK;
     if (tape->rule == RC_RULE_PLANNED && !planned->rerun) {
-        tape->is_untaped = forecast->is_untaped && !step->is_guarded &&
+        tape->is_untaped = forecast->is_untaped && !step->is_guarded && !needs_tape &&
                            step->number >= call->ledger->measure_until;
         if (tape->is_untaped) return RECOUP_OK;
         /* The plan does not know of reserves, so they get the room that it leaves. */

@@ -2,6 +2,7 @@
 #include "step/forecast.h"
 #include "step/guard.h"
 #include "step/measure.h"
+#include "step/pace.h"
 #include "step/schedule.h"
 #include "step/step.h"
 #include "tape/close.h"
@@ -31,8 +32,9 @@ static recoup_status start_recording(recoup_tape *call) {
     bool is_compiled = (tape->graph.flags & RECOUP_COMPILED) != 0;
     bool recomputes = rc_rule_recomputes(tape->rule) && !tape->is_untaped;
     /* An operation may fill a tensor after saving it, so whatever leaves early must see writes. */
-    tape->wants_operations = (recomputes || rc_rule_offloads(tape->rule)) && !is_compiled;
-    tape->rerun = tape->guide.rerun;
+    tape->wants_operations = (recomputes || rc_rule_offloads(tape->rule)) && !is_compiled &&
+                             call->way == RECOUP_WAY_TAPE;
+    tape->rerun = tape->guide.rerun && !tape->is_untaped;
     const rc_program *program = tape->guide.program;
     bool may_shed_by_rerun =
         tape->holding == RC_HOLDS_GUIDE_AND_RESERVES && program &&
@@ -45,7 +47,18 @@ static recoup_status start_recording(recoup_tape *call) {
     rc_meter_read(&step->meter);
     rc_guard_end_gap(ledger);
     call->entry_level_bytes = step->meter.level_bytes;
+    rc_pace_enter(call);
     return RECOUP_OK;
+}
+
+static void note_entry(const recoup_client *client, const recoup_entry *entry) {
+    recoup_ledger *ledger = client->ledger;
+    rc_block *block = client->blocks.at[entry->block];
+    bool can_checkpoint = entry->can_checkpoint && ledger->device.host.drop_saves;
+    if (block->can_checkpoint != can_checkpoint &&
+        ledger->step.forecast.links.request.record_seconds > 0)
+        ledger->programs.changes++;
+    block->can_checkpoint = can_checkpoint;
 }
 
 recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry,
@@ -58,6 +71,7 @@ recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry
     recoup_tape *call = NULL;
     if (!RC_RESERVE(step->calls, step->calls.count + 1) || !RC_NEW(call, 1)) return rc_no_memory();
     rc_rule rule = rc_policy_rule(&client->policy, entry->block, entry->index);
+    note_entry(client, entry);
     client->references++;
     *call = (recoup_tape){.references = 1,
                           .client = client,
@@ -79,6 +93,7 @@ recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry
                                    .rule = rule},
                           .number = step->calls.count,
                           .expected_scale = 1,
+                          .boldest_way = entry->boldest_way,
                           .cheapest_at_bytes = -1,
                           .entry_peak_bytes = RC_NO_BYTES};
     recoup_status status = start_recording(call);
@@ -95,6 +110,8 @@ recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry
     return rc_checked(ledger, RECOUP_OK);
 }
 
+recoup_way recoup_tape_planned_way(const recoup_tape *call) { return call->planned_way; }
+
 bool recoup_tape_wants_operations(const recoup_tape *call) { return call->tape.wants_operations; }
 
 bool recoup_tape_may_rerun(const recoup_tape *call) { return call->tape.may_rerun; }
@@ -106,14 +123,21 @@ recoup_status recoup_tape_source(recoup_tape *call, void *tensor, int64_t bytes,
     return rc_checked(call->ledger, rc_record_source(&call->tape, tensor, bytes, flags, value));
 }
 
+static rc_moment last_moment_of(const recoup_tape *call) {
+    return rc_forward_moment(call->number + 1, 0) - 1;
+}
+
 /* Only its arguments show how large a call with a new shape is. */
 static void begin_computing(recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     if (call->has_begun || !rc_is_in_step(call) || call->tape.phase != RC_RECORDING) return;
     call->has_begun = true;
+    rc_pace_compute(call);
     call->size_bytes = call->tape.largest_bytes;
     rc_stretch stretch = rc_measure_pause(ledger);
     rc_guard_forward(call);
+    /* A call without operations has no later chance to settle the transfers that are due in it. */
+    if (call->way != RECOUP_WAY_TAPE) rc_schedule_advance(ledger, last_moment_of(call));
     rc_measure_resume(stretch);
     rc_guard_set_alarm(ledger);
 }
@@ -171,7 +195,7 @@ void recoup_tape_step_aside(recoup_tape *call) {
 
 static recoup_status save(recoup_tape *call, recoup_id value, void *tensor, bool is_hosts,
                           recoup_id *ticket) {
-    if (!is_hosts) begin_computing(call);
+    if (!is_hosts || call->way != RECOUP_WAY_TAPE) begin_computing(call);
     RC_TRY(rc_record_save(&call->tape, value, tensor, is_hosts, ticket));
     /* The host has its ticket, so a failure may cost no more than the profile. */
     if (needs_points(&call->tape) && add_point(call) != RECOUP_OK && rc_is_in_step(call))
@@ -231,11 +255,11 @@ static recoup_status finish(recoup_tape *call, const recoup_exit *exit) {
     if (rc_is_in_step(call)) {
         note_size(call, exit);
         rc_measure_note_saved(call);
+        if (call->way == RECOUP_WAY_KEEP) rc_call_count_hosts(call, call->saved_bytes);
         rc_guard_after_call(call);
     }
     RC_TRY(begin_watch(call));
-    if (rc_is_in_step(call))
-        rc_schedule_advance(ledger, rc_forward_moment(call->number, tape->graph.op_count));
+    if (rc_is_in_step(call)) rc_schedule_advance(ledger, last_moment_of(call));
     return RECOUP_OK;
 }
 

@@ -206,9 +206,15 @@ static int64_t room_for_operation(rc_step_state *step) {
 bool recoup_step_has_ample_room(const recoup_ledger *ledger) {
     const rc_step_state *step = &ledger->step;
     const rc_forecast *forecast = &step->forecast;
-    return step->calls.count && !step->is_guarded && !step->is_measuring && step->passes == 1 &&
-           !(forecast->profile.calls.at[0].program->graph.flags & RECOUP_RETAINED) &&
-           forecast->plan->shown.peak_bytes < step->limit_bytes / 2;
+    if (!step->calls.count || step->is_guarded || step->is_measuring || step->passes != 1 ||
+        (forecast->profile.calls.at[0].program->graph.flags & RECOUP_RETAINED))
+        return false;
+    const recoup_plan *plan = &forecast->plan->shown;
+    int64_t cap_bytes = step->calls.at[0]->client->start.cap_bytes;
+    /* Where the host sets the pace, watching costs time, and only a full GPU is worth that. */
+    if (forecast->links.request.record_seconds > 0 && cap_bytes)
+        return rc_leaves_ample_room(plan, cap_bytes);
+    return plan->peak_bytes < step->limit_bytes / 2;
 }
 
 /* No loss and no further pass is left to surprise us. */

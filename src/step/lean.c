@@ -130,7 +130,7 @@ static recoup_status trim(rc_tape *tape, rc_player *player, rc_options *options)
 }
 
 static recoup_status follow_rule(recoup_tape *call, rc_player *player, rc_options *options) {
-    RC_TRY(rc_rule_option(call->tape.rule, RC_PACT_NONE, false, player, options));
+    RC_TRY(rc_rule_option(call->tape.rule, RC_PACT_NONE, false, false, player, options));
     return rc_decide_rerun(call, options->at[0].rerun && call->tape.may_rerun);
 }
 

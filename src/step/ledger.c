@@ -11,6 +11,7 @@ recoup_status recoup_ledger_new(const recoup_host *host, const recoup_device *de
     if (!RC_NEW(made, 1)) return rc_no_memory();
     made->references = 1;
     made->alarm_bytes = INT64_MAX;
+    made->laps.end = RC_NO_MARK;
     recoup_status status = rc_device_init(&made->device, host, device);
     if (status == RECOUP_OK)
         *ledger = made;

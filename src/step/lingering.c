@@ -29,13 +29,13 @@ bool rc_lingering_shed(recoup_ledger *ledger) {
     int64_t held_bytes = 0;
     recoup_tape *oldest = NULL;
     for (recoup_tape *call = ledger->lingering; call; call = call->older) {
-        held_bytes += call->tape.held_bytes;
+        held_bytes += call->tape.held_bytes + call->hosts_bytes;
         oldest = call;
     }
     int64_t freed_bytes = 0;
     /* Backward comes to the oldest last. */
     for (recoup_tape *call = oldest; call && freed_bytes <= held_bytes / RC_SHARES_TO_SHED;
          call = call->newer)
-        freed_bytes += shed_all(&call->tape);
+        freed_bytes += rc_call_shed_hosts(call) + shed_all(&call->tape);
     return freed_bytes > 0;
 }

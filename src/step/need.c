@@ -129,7 +129,7 @@ static int64_t backward_bytes(const recoup_tape *call, const rc_option *option) 
     const rc_program *program = call->info.program;
     double caution = program->backward || program->borrowed ? 1 : RC_UNSEEN_BACKWARD_CAUTION;
     int64_t bytes = rc_scaled(&call->info, RC_MAX(option->backward_peak_bytes, 0)) -
-                    RC_MIN(option->bytes.kept_bytes, call->tape.held_bytes);
+                    RC_MIN(option->bytes.kept_bytes, call->tape.held_bytes + call->hosts_bytes);
     return (int64_t)(caution * (double)bytes) + call->client->backward_excess_bytes;
 }
 

@@ -44,6 +44,7 @@ void rc_request_for(const recoup_ledger *ledger, recoup_profile *profile, rc_lin
         links->request.frugal &= client->budget.kind == RECOUP_BUDGET_AUTO;
         call->rule = rc_policy_rule(&client->policy, call->measured.block, call->measured.index);
         call->pact = client->blocks.at[call->measured.block]->pact;
+        call->can_checkpoint = client->blocks.at[call->measured.block]->can_checkpoint;
         for (size_t index = 0; index < RECOUP_MAX_TIERS; index++) {
             recoup_tier *tier = rc_tiers_usable(&client->tiers, index);
             if (tier) call->tiers |= link_bit(links, tier, ledger->step.calls.count > 0);

@@ -57,6 +57,8 @@ static bool shed_by_count(rc_step_state *step, int64_t most_bytes) {
     bool has_shed = false;
     size_t first = 0;
     stop_transfers(step, most_bytes);
+    for (size_t i = 0; i < step->calls.count && rc_used_bytes(step) > most_bytes; i++)
+        rc_call_shed_hosts(step->calls.at[i]);
     while (rc_used_bytes(step) > most_bytes) {
         recoup_tape *call = call_with_cheapest_drop(step);
         if (offload_one(step, &first, call ? call->cheapest.seconds_per_byte : HUGE_VAL)) {

@@ -4,6 +4,8 @@
 
 void recoup_ledger_free(recoup_ledger *ledger) {
     if (!ledger || --ledger->references) return;
+    rc_clock_free(ledger->laps.clock);
+    RC_CLEAR(ledger->laps.preparations);
     rc_timing_clear(&ledger->timed_calls);
     rc_programs_prune(&ledger->programs);
     rc_device_clear(&ledger->device);
@@ -23,6 +25,20 @@ void rc_client_release(recoup_client *client) {
     RC_CLEAR(client->block_bytes);
     rc_free(client);
     recoup_ledger_free(ledger);
+}
+
+void rc_call_count_hosts(recoup_tape *call, int64_t bytes) {
+    if (rc_is_in_step(call)) call->tape.meter->held_bytes += bytes - call->hosts_bytes;
+    call->hosts_bytes = bytes;
+}
+
+int64_t rc_call_shed_hosts(recoup_tape *call) {
+    int64_t bytes = call->hosts_bytes;
+    if (!bytes || !rc_tape_can_shed(&call->tape) || call == call->ledger->step.current) return 0;
+    rc_call_count_hosts(call, 0);
+    call->way = RECOUP_WAY_CHECKPOINT;
+    call->ledger->device.host.drop_saves(call->tape.host_call);
+    return bytes;
 }
 
 void rc_call_release(recoup_tape *call) {
@@ -51,7 +67,7 @@ void rc_check(const recoup_ledger *ledger) {
         assert(call->number == i && call->tape.meter == &step->meter);
         assert(i >= step->first_sending || !call->tape.outgoing.count);
         rc_tape_check(&call->tape);
-        held_bytes += call->tape.held_bytes;
+        held_bytes += call->tape.held_bytes + call->hosts_bytes;
     }
     if (ledger->revisited) rc_tape_check(&ledger->revisited->tape);
     assert(step->phase == RC_BETWEEN_STEPS ? !step->calls.count && !step->forecast.plan

@@ -13,8 +13,9 @@ typedef struct rc_block {
     rc_writes writes;
     int64_t weight_bytes;
     bool is_streamed;
-    uint64_t structure; /* of its latest measured call, or 0 */
-    bool was_added;     /* after the client was made, so its number says nothing of its place */
+    bool can_checkpoint; /* as the host last said */
+    uint64_t structure;  /* of its latest measured call, or 0 */
+    bool was_added;      /* after the client was made, so its number says nothing of its place */
 } rc_block;
 
 /* Where the program runs outside the blocks. */
@@ -78,6 +79,9 @@ struct recoup_tape {
     rc_marks marks;
     rc_guide lean; /* for later calls like it, while the step has no plan */
     bool was_rerun_by_host;
+    recoup_way boldest_way, planned_way, way;
+    int64_t saved_bytes;        /* by plan, beyond its arguments, if it is left to the host */
+    int64_t hosts_bytes;        /* those of them that the host holds */
     recoup_tape *older, *newer; /* among the ledger's `lingering` */
 };
 
@@ -153,6 +157,15 @@ typedef struct rc_step_state {
     double began_seconds, plan_seconds;
 } rc_step_state;
 
+/* The marks of the step that was timed last: see pace.c. `end` is set until they have been read. */
+typedef struct rc_laps {
+    rc_clock *clock; /* NULL until it is needed */
+    uint64_t step_number;
+    rc_intervals preparations; /* of each call */
+    double op_count;           /* of those calls */
+    int32_t end;
+} rc_laps;
+
 struct recoup_ledger {
     int references; /* the host's, and one for each client */
     rc_device device;
@@ -167,8 +180,15 @@ struct recoup_ledger {
     rc_programs programs;
     rc_traces traces;
     rc_timed_calls timed_calls;
+    rc_laps laps;
     uint64_t measure_until; /* a step's number */
 };
+
+/* Has `hosts_bytes` count as held, like the values of the call's tape. */
+void rc_call_count_hosts(recoup_tape *call, int64_t bytes);
+
+/* Has the host drop what it holds for a call that awaits its backward. Returns those bytes. */
+int64_t rc_call_shed_hosts(recoup_tape *call);
 
 void rc_call_release(recoup_tape *call);
 void rc_client_release(recoup_client *client);

@@ -7,6 +7,7 @@
 #include "step/learn.h"
 #include "step/lingering.h"
 #include "step/measure.h"
+#include "step/pace.h"
 #include "tape/cell.h"
 #include "tape/replay.h"
 #include "tape/restore.h"
@@ -87,6 +88,7 @@ recoup_status recoup_step_begin(recoup_client *client, const recoup_start *start
     recoup_start own = *start;
     if (recoup_step_is_open(ledger)) count_from_steps_start(&step->meter, &own);
     rc_learn_times(ledger);
+    rc_pace_learn(ledger);
     RC_TRY(rc_admit(client, &own));
     if (!recoup_step_is_open(ledger)) open_step(ledger, own.held_bytes, began_seconds);
     step->plan_seconds += rc_now_seconds() - began_seconds;
@@ -169,6 +171,7 @@ void rc_step_retire_if_done(recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     rc_tape *tape = &call->tape;
     if (tape->phase == RC_RECORDING || tape->live_tickets) return;
+    rc_call_count_hosts(call, 0);
     rc_tape_retire(tape);
     rc_lingering_remove(call);
     if (ledger->revisited == call) ledger->revisited = NULL;
@@ -224,8 +227,11 @@ static void report_to(recoup_client *client, recoup_stats stats) {
     for (size_t i = 0; i < step->calls.count; i++) {
         const recoup_tape *call = step->calls.at[i];
         if (call->client != client) continue;
-        add_bytes(&client->block_bytes.at[call->info.measured.block], call->tape.bytes);
-        add_bytes(&stats.bytes, call->tape.bytes);
+        recoup_bytes bytes = call->tape.bytes;
+        if (call->way == RECOUP_WAY_KEEP) bytes.kept_bytes += call->saved_bytes;
+        if (call->way == RECOUP_WAY_CHECKPOINT) bytes.recomputed_bytes += call->saved_bytes;
+        add_bytes(&client->block_bytes.at[call->info.measured.block], bytes);
+        add_bytes(&stats.bytes, bytes);
         stats.rerun_calls += call->tape.rerun || call->was_rerun_by_host;
     }
     client->stats = stats;
@@ -240,6 +246,7 @@ recoup_status recoup_step_end(recoup_ledger *ledger) {
         step->is_spoiled |= step->calls.at[i]->tape.phase == RC_RECORDING;
     rc_guard_end_gap(ledger);
     step->is_spoiled |= step->meter.has_failed;
+    rc_pace_end_step(ledger);
     recoup_stats stats = sum_up(ledger);
     for (size_t i = 0; i < ledger->clients.count; i++) {
         recoup_client *client = ledger->clients.at[i];

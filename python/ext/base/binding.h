@@ -46,6 +46,7 @@ void free_instance(PyObject *self);
 
 /* Each part adds its types and functions to the module. */
 int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type);
+int add_fingerprint_functions(PyObject *module);
 int add_heap_functions(PyObject *module);
 int add_ledger_types(PyObject *module);
 int add_client_types(PyObject *module);

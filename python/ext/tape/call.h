@@ -100,6 +100,9 @@ typedef struct Call {
     bool verifies, audits, knows_raw_writes, notes_saved, asks_about_weights;
     bool holds_many_checksums; /* one for every result, so they have to be small */
     bool falls_back;           /* all of its tickets will be served by `fall_back` */
+    recoup_way planned_way, way;
+    bool is_unwatched;  /* its operations are not run again if they run out of memory */
+    bool changes_state; /* it writes to, or rebinds, a tensor that it has not made */
     bool writes_whole_argument, has_atomics;
     bool has_opaque, communicates, has_effects;
 } Call;
@@ -142,6 +145,9 @@ PyObject *call_pack(PyObject *self, PyObject *tensor);
 
 /* A ticket for an argument, which only `fall_back` uses; or None. */
 PyObject *call_keep(PyObject *self, PyObject *tensor);
+
+/* Has each ticket hold its tensor from `leaves`, the list of all that a re-run has saved. */
+PyObject *call_serve_from(PyObject *self, PyObject *leaves);
 
 /* The call has ended: its tickets let go of whatever they will not be served from. */
 void call_settle_tickets(Call *call);

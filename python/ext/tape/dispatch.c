@@ -63,9 +63,10 @@ static int note_write(const dispatched *p, const operand *o) {
     /* A small argument is a counter or the like, which a re-run may set again. */
     call->writes_whole_argument |=
         storage->is_argument && !is_partial_write(p, o) && storage_size(o->tensor) > COUNTER_BYTES;
+    bool is_state = is_models || (!storage->is_made_here && !p->in_function);
+    call->changes_state |= is_state;
     int status = forget_saves_of(call, o->storage);
-    if (status == 0 && call->may_rerun &&
-        (is_models || (!storage->is_made_here && !p->in_function)))
+    if (status == 0 && call->may_rerun && is_state)
         status = take_nothing(
             METHOD(call, before_write, o->tensor, storage->is_argument ? Py_True : Py_False));
     if (status < 0 || !o->weight) return status;

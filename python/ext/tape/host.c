@@ -146,6 +146,12 @@ static void forget(void *context) {
     Py_DECREF((PyObject *)call);
 }
 
+static void drop_saves(void *context) {
+    Call *call = context;
+    call->falls_back = call->standby != NULL;
+    call_settle_tickets(call);
+}
+
 void fill_in_call_callbacks(recoup_host *host) {
     host->hold = hold;
     host->copy = copy;
@@ -157,4 +163,5 @@ void fill_in_call_callbacks(recoup_host *host) {
     host->is_changed = is_changed;
     host->agree = agree;
     host->forget = forget;
+    host->drop_saves = drop_saves;
 }

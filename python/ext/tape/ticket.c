@@ -1,4 +1,5 @@
 /* The saved-tensor hooks: autograd holds a Ticket in place of each tensor. */
+#include "ext/base/dense.h"
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
 #include "ext/tape/outside.h"
@@ -21,6 +22,7 @@ typedef struct Ticket {
      * memory but what the tape holds anyway. */
     PyObject *version_alias;
     long long version;
+    bool is_original; /* `tensor` is what forward saved, and has the version counter itself */
 } Ticket;
 
 static Ticket *ticket_new(Call *call, int32_t leaf) {
@@ -120,10 +122,30 @@ static PyObject *pack_unreadable(Call *call, PyObject *tensor, int32_t leaf) {
     return (PyObject *)ticket;
 }
 
+/* A saved result must not hold the node that holds its ticket. */
+static PyObject *without_history(PyObject *tensor) {
+    int has_history =
+        is_dense(tensor) ? take_truth(PyObject_GetAttr(tensor, NAME(requires_grad))) : 1;
+    if (has_history < 0) return NULL;
+    return has_history ? call_alias(tensor) : Py_NewRef(tensor);
+}
+
+/* For a call without a tape: holds the tensor as plain training does. */
+static PyObject *pack_plainly(Call *call, PyObject *tensor, int32_t leaf) {
+    Ticket *ticket = ticket_new(call, leaf);
+    if (!ticket) return NULL;
+    ticket->is_original = true;
+    ticket->version = tensor_version(tensor);
+    if (note_type(ticket, tensor) < 0 || !(ticket->tensor = without_history(tensor)))
+        Py_CLEAR(ticket);
+    return (PyObject *)ticket;
+}
+
 static PyObject *pack(Call *call, PyObject *tensor) {
     int is_plain = tensor_is_plain(tensor);
     if (is_plain <= 0) return is_plain < 0 ? NULL : METHOD(call, pack_other, tensor);
     int32_t leaf = call->leaf_count++;
+    if (call->way != RECOUP_WAY_TAPE && is_dense(tensor)) return pack_plainly(call, tensor, leaf);
     operand found;
     int read = call->is_recording ? operand_read(call, tensor, &found) : 0;
     if (read <= 0) return read < 0 ? NULL : pack_unreadable(call, tensor, leaf);
@@ -180,6 +202,7 @@ static void empty(Ticket *ticket) {
     if (id != RECOUP_NONE && has_latest_copies(ticket)) Py_CLEAR(ticket->call->ledger->copies);
     Py_CLEAR(ticket->version_alias);
     Py_CLEAR(ticket->tensor);
+    ticket->is_original = false;
     weight_release(ticket->weight);
     ticket->weight = NULL;
     if (id != RECOUP_NONE)
@@ -199,6 +222,13 @@ static int empty_all(Call *call, PyObject *leaves) {
         ticket = next;
     }
     return status;
+}
+
+PyObject *call_serve_from(PyObject *self, PyObject *leaves) {
+    for (Ticket *ticket = ((Call *)self)->tickets; ticket; ticket = ticket->next)
+        if (!ticket->tensor && !(ticket->tensor = PySequence_GetItem(leaves, ticket->leaf)))
+            return NULL;
+    Py_RETURN_NONE;
 }
 
 void call_settle_tickets(Call *call) {
@@ -283,7 +313,8 @@ static int enter_backward(Call *call) {
     if (retains < 0) return -1;
     call->backward_pass = pass;
     call->retains = retains;
-    return 0;
+    if (pass < 0 || call->planned_way == RECOUP_WAY_TAPE || !call->standby) return 0;
+    return take_nothing(METHOD(call, prepare_tickets, call->standby));
 }
 
 static PyObject *unpack_value(const Ticket *ticket) {
@@ -314,10 +345,22 @@ static int fall_back(Call *call) {
     return status;
 }
 
+static PyObject *held_tensor(const Ticket *ticket) {
+    PyObject *tensor = ticket->tensor;
+    long long version = ticket->is_original ? tensor_version(tensor) : ticket->version;
+    if (version == ticket->version) return Py_NewRef(tensor);
+    call_fail(ticket->call, "written",
+              Py_BuildValue("NNLL", PyObject_GetAttr(tensor, NAME(dtype)),
+                            PyObject_GetAttr(tensor, NAME(shape)), ticket->version, version));
+    return NULL;
+}
+
 static PyObject *find_tensor(const Ticket *ticket) {
     Call *call = ticket->call;
-    PyObject *tensor = Py_XNewRef(ticket->tensor);
-    if (ticket->weight)
+    PyObject *tensor = NULL;
+    if (ticket->tensor)
+        tensor = held_tensor(ticket);
+    else if (ticket->weight)
         tensor =
             weight_for_ticket(call, ticket->weight, ticket->is_parameter ? NULL : &ticket->view);
     else if (ticket->id != RECOUP_NONE)
@@ -351,7 +394,8 @@ static PyObject *serve_retained(Ticket *ticket) {
         later = later->previous;
     if (later && put_back_from(call, later->id) < 0) return NULL;
     PyObject *tensor = find_tensor(ticket);
-    if (call->standby) Py_CLEAR(ticket->tensor); /* the next pass falls back again */
+    if (call->standby && !ticket->is_original)
+        Py_CLEAR(ticket->tensor); /* the next pass falls back again */
     if (tensor && is_last_to_serve(ticket) && put_back_from(call, 0) < 0) Py_CLEAR(tensor);
     return tensor;
 }
@@ -395,8 +439,28 @@ static void ticket_dealloc(PyObject *object) {
     free_instance(object);
 }
 
+/* collect(saved, versions, otherwise, tensor) is the pack hook of a re-run. It appends a dense
+ * tensor and its version to the two lists, and returns their place. */
+static PyObject *collect(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    (void)module;
+    if (count != 4 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
+        return PyErr_Format(PyExc_TypeError, "expected two lists, a function and a tensor");
+    if (!is_dense(args[3])) return CALL(args[2], args[3]);
+    bool keys = keys_switch(false);
+    PyObject *alias = call_alias(args[3]);
+    keys_switch(keys);
+    PyObject *version = alias ? PyLong_FromLongLong(dense_version(alias)) : NULL;
+    bool is_added =
+        version && PyList_Append(args[0], alias) == 0 && PyList_Append(args[1], version) == 0;
+    Py_XDECREF(alias);
+    Py_XDECREF(version);
+    return is_added ? PyLong_FromSsize_t(PyList_Size(args[0]) - 1) : NULL;
+}
+
 int add_ticket_type(PyObject *module) {
     static PyMethodDef functions[] = {{"unpack", unpack, METH_O, "The hook that redeems a ticket."},
+                                      {"collect", (PyCFunction)(void (*)(void))collect,
+                                       METH_FASTCALL, "The pack hook of a re-run."},
                                       {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, ticket_dealloc}, {0}};
     static PyType_Spec spec = {"recoup._engine.Ticket", sizeof(Ticket), 0,

@@ -138,6 +138,7 @@ int weights_find_state(Call *call) {
             *(found->is_rebound_here ? &rebound_bytes : &other_bytes) +=
                 geometry_span_bytes(&found->layout);
     }
+    call->changes_state |= rebound_bytes > 0;
     for (size_t i = 0; rebound_bytes < other_bytes && i < call->storages.count; i++) {
         weight *found = call->storages.at[i].weight;
         if (!found || !found->is_rebound_here || !found->is_small) continue;

@@ -2,49 +2,51 @@
 #include "ext/tape/call.h"
 #include "base/hash.h"
 #include "ext/base/keys.h"
+#include "ext/tape/outside.h"
 #include "ext/tape/shortcuts.h"
 
-/* begin(client, (block, index, key, untaped, compiled), (is host, checks, checks draws, checks
- * saves, verifies, is first), verdicts, surroundings) returns whether operations are wanted, and
- * whether the block may be re-run. */
-static PyObject *begin(PyObject *object, PyObject *args) {
+#include <structmember.h>
+
+/* begin(client, verdicts, block=, index=, key=, surroundings=, is_opaque=, can_checkpoint=,
+ * boldest_way=) returns False if the client's step has just ended. */
+static PyObject *begin(PyObject *object, PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"",
+                            "",
+                            "block",
+                            "index",
+                            "key",
+                            "surroundings",
+                            "is_opaque",
+                            "can_checkpoint",
+                            "boldest_way",
+                            NULL};
     Call *self = (Call *)object;
     Client *client = NULL;
     recoup_entry entry = {.call = self};
     unsigned long long key = 0;
     unsigned long long surroundings = 0;
-    int untaped = 0;
-    int compiled = 0;
-    int is_host = 0;
-    int checks = 0;
-    int checks_draws = 0;
-    int checks_saves = 0;
-    int verifies = 0;
-    int is_first = 0;
+    int is_opaque = 0;
+    int can_checkpoint = 0;
+    int boldest_way = 0;
     PyObject *verdicts = NULL;
-    if (!PyArg_ParseTuple(args, "O!(iiKpp)(pppppp)OK", binding.Client, &client, &entry.block,
-                          &entry.index, &key, &untaped, &compiled, &is_host, &checks, &checks_draws,
-                          &checks_saves, &verifies, &is_first, &verdicts, &surroundings))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OiiKKppi", names, binding.Client, &client,
+                                     &verdicts, &entry.block, &entry.index, &key, &surroundings,
+                                     &is_opaque, &can_checkpoint, &boldest_way))
         return NULL;
     if (self->ledger || (verdicts != Py_None && !PyDict_Check(verdicts)))
         return PyErr_Format(PyExc_TypeError, "a call begins once, with a dict of verdicts or None");
     entry.key = key;
-    entry.compiled = untaped;
-    self->is_compiled = compiled;
+    entry.compiled = is_opaque;
+    entry.can_checkpoint = can_checkpoint;
+    entry.boldest_way = (recoup_way)boldest_way;
     if (client_enter(client) < 0) return NULL;
     if (!recoup_step_has(client->client)) { /* another thread's backward has ended it */
         ledger_leave(client->ledger, RECOUP_OK);
-        Py_RETURN_NONE;
+        Py_RETURN_FALSE;
     }
     self->ledger = (Ledger *)Py_NewRef((PyObject *)client->ledger);
     self->verdicts = Py_NewRef(verdicts);
     self->knows_raw_writes = verdicts != Py_None && PyDict_GetItem(verdicts, Py_None);
-    self->is_host = is_host;
-    self->checks = checks;
-    self->checks_draws = checks_draws;
-    self->checks_saves = checks_saves;
-    self->verifies = verifies;
-    self->holds_many_checksums = verifies || is_first;
     self->position = surroundings;
     self->backward_pass = -1;
     self->retains = true;
@@ -52,14 +54,18 @@ static PyObject *begin(PyObject *object, PyObject *args) {
     recoup_status status = self->storage_numbers
                                ? recoup_tape_begin(client->client, &entry, &self->tape)
                                : RECOUP_NO_MEMORY;
+    bool has_ample_room = recoup_step_has_ample_room(self->ledger->ledger);
     if (ledger_leave(self->ledger, status) < 0) return NULL;
     Py_INCREF(object); /* the tape's */
     self->is_recording = true;
     self->wants_operations = recoup_tape_wants_operations(self->tape);
     self->may_rerun = recoup_tape_may_rerun(self->tape);
-    self->has_opaque = untaped || recoup_tape_expects_rerun(self->tape);
-    return Py_BuildValue("NN", PyBool_FromLong(self->wants_operations),
-                         PyBool_FromLong(self->may_rerun));
+    self->has_opaque = is_opaque || recoup_tape_expects_rerun(self->tape);
+    self->planned_way = recoup_tape_planned_way(self->tape);
+    self->way = self->planned_way <= entry.boldest_way ? self->planned_way : RECOUP_WAY_TAPE;
+    self->is_unwatched = self->way != RECOUP_WAY_TAPE && has_ample_room && outside_is_watched() &&
+                         !outside_handler();
+    Py_RETURN_TRUE;
 }
 
 static int check_recording(const Call *self) {
@@ -178,6 +184,13 @@ static PyObject *expose(PyObject *object, PyObject *tensor) {
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *call_unwatched(PyObject *function, PyObject *args, PyObject *kwargs) {
+    bool keys = keys_switch(false);
+    PyObject *result = PyObject_Call(function, args, kwargs);
+    keys_switch(keys);
+    return result;
+}
+
 /* run(function, args, kwargs, pack, unpack, mode or None) calls a block with its saves and its
  * operations recorded. In Python, Ctrl-C could fall between a push and its `try`, and leave the
  * hooks there for good. */
@@ -191,7 +204,10 @@ static PyObject *run(PyObject *object, PyObject *const *args, Py_ssize_t count) 
                     take_nothing(CALL(TORCH(push_mode), args[5])) == 0;
     self->was_intercepted = self->is_compiled || (self->wants_operations && !has_mode);
     PyObject *listener = self->was_intercepted ? object : NULL;
-    PyObject *result = PyErr_Occurred() ? NULL : intercept(listener, args[0], args[1], args[2]);
+    PyObject *result = NULL;
+    if (!PyErr_Occurred())
+        result = self->is_unwatched ? call_unwatched(args[0], args[1], args[2])
+                                    : intercept(listener, args[0], args[1], args[2]);
     pending_error pending = error_set_aside();
     if (has_mode && take_nothing(CALL(TORCH(pop_mode), Py_None)) < 0) PyErr_Clear();
     (void)take_nothing(PyObject_CallNoArgs(TORCH(pop_hooks)));
@@ -287,17 +303,6 @@ static PyObject *discard_tape(PyObject *object, PyObject *unused) {
     return PyBool_FromLong(self->falls_back);
 }
 
-/* Whether it falls back, has written to the whole of an argument, communicated, used atomics, and
- * done what a re-run should not repeat. */
-static PyObject *effects(PyObject *object, PyObject *unused) {
-    (void)unused;
-    const Call *self = (Call *)object;
-    return Py_BuildValue("NNNNN", PyBool_FromLong(self->falls_back),
-                         PyBool_FromLong(self->writes_whole_argument),
-                         PyBool_FromLong(self->communicates), PyBool_FromLong(self->has_atomics),
-                         PyBool_FromLong(self->has_effects));
-}
-
 /* A write to a cache rules out a planned re-run, so only falling back frees opaque values. */
 static PyObject *should_fall_back(PyObject *object, PyObject *unused) {
     (void)unused;
@@ -327,11 +332,6 @@ static PyObject *observe(PyObject *object, PyObject *observer) {
     Py_XDECREF(self->observer);
     self->observer = Py_NewRef(observer);
     Py_RETURN_NONE;
-}
-
-static PyObject *skip_leaves(PyObject *object, PyObject *count) {
-    ((Call *)object)->leaf_count += (int32_t)PyLong_AsLong(count);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static int list_results(Call *self, PyObject *tensors, recoup_id *results, size_t *count) {
@@ -390,8 +390,8 @@ static PyObject *abandon(PyObject *object, PyObject *unused) {
     return self->is_recording && end_tape(self, &exit) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* end(results, may be re-run, communicates) returns the call's
- * structure, whether it will be re-run, whether it might be, and how many tensors it saved. */
+/* end(results, may be re-run, communicates) returns the call's structure, whether it will be
+ * re-run, and whether it might be. */
 static PyObject *end(PyObject *object, PyObject *args) {
     Call *self = (Call *)object;
     PyObject *tensors = NULL;
@@ -413,9 +413,8 @@ static PyObject *end(PyObject *object, PyObject *args) {
     int status = end_tape(self, &exit);
     PyMem_Free(results);
     return status < 0 ? NULL
-                      : Py_BuildValue("KNNi", (unsigned long long)exit.structure,
-                                      PyBool_FromLong(exit.rerun), PyBool_FromLong(exit.may_rerun),
-                                      self->leaf_count);
+                      : Py_BuildValue("KNN", (unsigned long long)exit.structure,
+                                      PyBool_FromLong(exit.rerun), PyBool_FromLong(exit.may_rerun));
 }
 
 static void call_dealloc(PyObject *object) {
@@ -450,7 +449,7 @@ static void call_dealloc(PyObject *object) {
 
 int add_call_type(PyObject *module) {
     static PyMethodDef methods[] = {
-        {"begin", begin, METH_VARARGS, NULL},
+        {"begin", (PyCFunction)(void (*)(void))begin, METH_VARARGS | METH_KEYWORDS, NULL},
         {"add_inputs", add_inputs, METH_VARARGS, NULL},
         {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
         {"dispatch", dispatch, METH_VARARGS, NULL},
@@ -463,18 +462,48 @@ int add_call_type(PyObject *module) {
         {"keep", call_keep, METH_O, NULL},
         {"stand_by", stand_by, METH_VARARGS, NULL},
         {"discard_tape", discard_tape, METH_NOARGS, NULL},
-        {"effects", effects, METH_NOARGS, NULL},
+        {"serve_from", call_serve_from, METH_O, NULL},
         {"should_fall_back", should_fall_back, METH_NOARGS, NULL},
         {"note_rerun", note_rerun, METH_O, NULL},
         {"abandon", abandon, METH_NOARGS, NULL},
         {"pack", call_pack, METH_O, NULL},
         {"observe", observe, METH_O, NULL},
-        {"skip_leaves", skip_leaves, METH_O, NULL},
         {"expose", expose, METH_O, NULL},
         {"end", end, METH_VARARGS, NULL},
         {0},
     };
+#define MEMBER(name, type, flags)                                                                  \
+    {                                                                                              \
+        #name, type, offsetof(Call, name), flags, NULL                                             \
+    }
+    static PyMemberDef members[] = {
+        /* Python sets these before `begin`. */
+        MEMBER(is_host, T_BOOL, 0),
+        MEMBER(is_compiled, T_BOOL, 0),
+        MEMBER(checks, T_BOOL, 0),
+        MEMBER(checks_draws, T_BOOL, 0),
+        MEMBER(checks_saves, T_BOOL, 0),
+        MEMBER(verifies, T_BOOL, 0),
+        MEMBER(holds_many_checksums, T_BOOL, 0),
+        /* What the engine has decided, and what the call has been seen to do. */
+        MEMBER(planned_way, T_INT, READONLY),
+        MEMBER(way, T_INT, READONLY),
+        MEMBER(wants_operations, T_BOOL, READONLY),
+        MEMBER(may_rerun, T_BOOL, READONLY),
+        MEMBER(is_unwatched, T_BOOL, 0),
+        MEMBER(leaf_count, T_INT, 0),
+        MEMBER(falls_back, T_BOOL, READONLY),
+        MEMBER(writes_whole_argument, T_BOOL, READONLY),
+        MEMBER(changes_state, T_BOOL, READONLY),
+        MEMBER(communicates, T_BOOL, READONLY),
+        MEMBER(has_atomics, T_BOOL, READONLY),
+        MEMBER(has_effects, T_BOOL, READONLY),
+        MEMBER(has_opaque, T_BOOL, READONLY),
+        {0},
+    };
+#undef MEMBER
     static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
+                                  {Py_tp_members, members},
                                   {Py_tp_dealloc, call_dealloc},
                                   {Py_tp_methods, methods},
                                   {0}};

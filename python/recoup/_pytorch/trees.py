@@ -31,6 +31,17 @@ def tensors_in(
     return found
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    leaves, pending, seen = [], [tree], set()
+    while pending:
+        if (items := _items_of(node := pending.pop())) is None:
+            leaves.append(node)
+        elif id(node) not in seen:
+            seen.add(id(node))
+            pending += items
+    return leaves
+
+
 def rebuild(
     tree: Any,
     kind: type,

@@ -31,6 +31,7 @@ from .origins import LIBRARY_FOLDERS, Notes
 from .repeat import Results
 from .rerun import Rerun
 from .standby import Standby
+from .steadiness import Snapshot, Way
 
 _REPLAY_GUARDS = (private.no_autocast, private.below_autograd, private.no_torch_function)
 Contexts = Sequence[Callable[[], AbstractContextManager[Any]]]
@@ -92,6 +93,8 @@ class Call(_engine.Call):
         #: Whether a re-run would do what forward did, and leave no trace.
         self.can_repeat = True
         self.global_state: GlobalState | None = None
+        #: Of its modules before forward, if it could go without a tape.
+        self.snapshot: Snapshot | None = None
         self.notes: Notes | None = None
         self.streamed: StreamedWeights | None = owner.weights
         #: Whatever has to live as long as the tape.
@@ -108,34 +111,57 @@ class Call(_engine.Call):
         self.inputs: list[Tensor] = []
         self._checks = Checks(owner.title, habits, audits, verifies=verifies)
         self._leaf_count = 0
+        #: A turn, and the checksum of the weight whose turn that is.
+        self._sample: tuple[int, object] | None = None
         self._problem = ""
         self._slower_cause = messages.FILLS_CACHE
 
     def prepare(self, inputs: list[Tensor], standby: Standby | None) -> None:
         self.inputs, self._standby = inputs, standby
-        self.stand_by(standby, self._habits.falls_back)
+        self.stand_by(standby, self._habits.falls_back or self.way == Way.CHECKPOINT)
 
     def finish(self, results: list[Tensor]) -> None:
         if self.is_over:
             return
         self.is_over = True
-        falls_back, wrote_argument, communicates, has_atomics, has_effects = self.effects()
-        self._habits.is_unrepeatable |= has_atomics and not self.device.is_host
-        # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
-        is_alone = not (communicates or self._habits.nested_units)
         standby, self._standby = self._standby, None
         if self.global_state is not None:
             self.global_state.finish(self._habits.draws_from)
+        if self.way == Way.TAPE:
+            self._finish_tape(results, standby)
+        else:
+            self._finish_without_tape(results, standby)
+
+    def _finish_without_tape(self, results: list[Tensor], standby: Standby | None) -> None:
+        if standby is not None:
+            standby.finish(fills_cache=False)
+            self._checks.results = Results(self, results, self.inputs, roughly=False)
+        # A re-run's results show any change of the weights. Kept tensors need a check of their own.
+        if self.way == Way.KEEP:
+            self._sample = self.audits.steps, self._checksum_of_matrix(self.audits.steps)
+        self.inputs, self._leaf_count = [], self.leaf_count
+        self.end([], False, False)
+
+    def _checksum_of_matrix(self, turn: int) -> object:
+        assert self.snapshot is not None
+        matrix = self.snapshot.matrix(turn) if self.checks else None
+        return None if matrix is None else self.checksum(matrix)
+
+    def _finish_tape(self, results: list[Tensor], standby: Standby | None) -> None:
+        falls_back, has_effects = self.falls_back, self.has_effects
+        self._habits.is_unrepeatable |= self.has_atomics and not self.device.is_host
+        # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
+        is_alone = not (self.communicates or self._habits.nested_units)
         if standby is not None and is_alone and self.should_fall_back():
             self._habits.fills_cache = True
-            if standby.has_own_state:  # Or else the re-run would repeat the block's other effects.
+            if standby.own_state:  # Or else the re-run would repeat the block's other effects.
                 self.stand_by(standby, falls_back := True)
         if fills_cache := falls_back and not self._habits.falls_back:
             self._habits.fills_cache = True
             self.audits.warn_of_slower_way(self.owner.title, self._slower_cause, self._slower_cause)
         pytorch_would = self.is_checkpointed or self.holds_checkpoint
         if standby is not None and (
-            falls_back or pytorch_would or (is_alone and not wrote_argument)
+            falls_back or pytorch_would or (is_alone and not self.writes_whole_argument)
         ):
             standby.finish(fills_cache=fills_cache)
             if is_alone and self.expects_no_extension and extensions.may_write_unseen():
@@ -151,10 +177,10 @@ class Call(_engine.Call):
         if standby is not None or rerunnable:
             roughly = self.verifies or rerunnable or falls_back or self._habits.is_unrepeatable
             self._checks.results = Results(self, results, self.inputs, roughly=roughly)
-        self.inputs = []
-        structure, reruns, may_rerun, self._leaf_count = self.end(
-            results, rerunnable, self.may_communicate
-        )
+        self.inputs, self._leaf_count = [], self.leaf_count
+        has_tickets = standby is not None and bool(standby.tickets)
+        structure, reruns, may_rerun = self.end(results, rerunnable, self.may_communicate)
+        self._note_purity(has_tickets and is_alone and not (falls_back or has_effects))
         notes, self.notes = self.notes, None
         if notes is not None:
             notes.file(structure)
@@ -162,9 +188,33 @@ class Call(_engine.Call):
             self.again = None
         self._vote.note_call(reruns, may_skip)
 
+    def _note_purity(self, can_rerun: bool) -> None:
+        snapshot = self.snapshot
+        if snapshot is None or not self.wants_operations:
+            return
+        is_pure = can_rerun and not (self.changes_state or self.has_opaque)
+        self._habits.steadiness.is_pure = is_pure = is_pure and snapshot.is_current()
+        snapshot.way = max(snapshot.way, Way.KEEP) if is_pure else Way.TAPE
+
+    def start_over(self) -> bool:
+        """For a call that has run out of memory unwatched. Returns whether it can be run again."""
+        standby, snapshot, state = self._standby, self.snapshot, self.global_state
+        if not self.is_unwatched or standby is None or standby.has_written_argument():
+            return False
+        assert snapshot is not None and snapshot.state is not None and state is not None
+        state.finish(self._habits.draws_from)
+        state.random_state.rewind()
+        snapshot.state.put_back()
+        self.is_unwatched, self.leaf_count = False, 0
+        return True
+
     def give_way(self) -> bool:
         """Ends the tape before its function has returned, unless it counts on a re-run."""
-        if (self.again is not None and not self.is_first) or self.effects()[0]:
+        if (
+            (self.again is not None and not self.is_first)
+            or self.falls_back
+            or self.way != Way.TAPE
+        ):
             return False
         self.again = self._standby = None
         self.finish([])
@@ -212,7 +262,7 @@ class Call(_engine.Call):
         if inner is None or private.is_stand_in(type(tensor)):
             return subclasses.Held(tensor, self.owner.title)
         if isinstance(tensor, nn.Parameter):
-            self.skip_leaves(len(subclasses.plain_leaves(tensor)))
+            self.leaf_count += len(subclasses.plain_leaves(tensor))
             return subclasses.Held(tensor, self.owner.title)
         return subclasses.Composite(tensor, *inner, self.pack)
 
@@ -344,6 +394,36 @@ class Call(_engine.Call):
         return private.keeps_graph()
 
     @private.untraced
+    def prepare_tickets(self, standby: Standby) -> None:
+        """At the start of backward, if the plan wanted the call to go without a tape."""
+        snapshot = self.snapshot
+        assert snapshot is not None
+        if self.way == Way.KEEP:
+            for ticket in standby.tickets[:1]:  # This tells the engine where backward is.
+                _engine.unpack(ticket)
+            assert self._sample is not None
+            turn, expected = self._sample
+            if not snapshot.has_same_weights() or not self._checks.compare(
+                expected, self._checksum_of_matrix(turn), "changed weight"
+            ):
+                self.discard_tape()
+        elif self.way == Way.TAPE and snapshot.way == Way.KEEP < self.planned_way:
+            self._try_checkpoint(standby, snapshot)
+
+    def _try_checkpoint(self, standby: Standby, snapshot: Snapshot) -> None:
+        """Re-runs the block while its tape could still stand in."""
+        standby.own_state = snapshot.state
+        run = functools.partial(standby.run, standby.ways[0], self._leaf_count)
+        with contextlib.suppress(torch.OutOfMemoryError), self._rerunning():
+            if (saved := self._checks.try_rerun(self, run)) is None:
+                self._habits.steadiness.is_refuted = True
+            else:
+                snapshot.way = Way.CHECKPOINT
+                self.serve_from(saved)
+                self.note_rerun(0)
+        standby.own_state = None
+
+    @private.untraced
     def replay_guards(self) -> tuple[Callable[[], AbstractContextManager[Any]], ...]:
         guards: tuple[Callable[[], AbstractContextManager[Any]], ...] = _REPLAY_GUARDS
         # A mode that saw forward too, such as a FLOP counter, has passed the audit.
@@ -398,6 +478,8 @@ class Call(_engine.Call):
         if cause is not None and not problem and self.global_state is not None:
             # A re-run has differed. Perhaps the block draws in a way that its code did not show.
             self._habits.draws_from |= self.global_state.random_state.claim_doubtful()
+        if self.way != Way.TAPE and self.snapshot is not None and not self.snapshot.is_current():
+            standby.own_state = self.snapshot.state
         for way in range(min(self._habits.way, len(standby.ways) - 1), len(standby.ways)):
             run = functools.partial(standby.run, standby.ways[way], self._leaf_count)
             try:
@@ -412,7 +494,8 @@ class Call(_engine.Call):
                 self._habits.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
             self._habits.way = way
-            made = {t.untyped_storage() for t in saved if storages.is_strided(t)}
+            unplanned = saved if self.way == Way.TAPE else []
+            made = {t.untyped_storage() for t in unplanned if storages.is_strided(t)}
             self.note_rerun(sum(storage.nbytes() for storage in made))
             return saved
         assert cause is not None

@@ -9,6 +9,7 @@ from typing import Protocol
 from torch import Tensor
 
 from .._pytorch import extensions, private
+from ..errors import RecoupError
 from . import messages, verdicts
 from .audits import Audits
 from .habits import Habits
@@ -94,11 +95,21 @@ class Checks:
         while self._comparisons and private.backward_pass() >= 0:
             verdicts.compare_after_backward(self._comparisons.pop())
 
+    def try_rerun(self, call: Repeater, run: Run) -> list[Tensor] | None:
+        """What a re-run saved, or None if it fails or returns other values than forward did."""
+        assert self.results is not None
+        try:
+            (saved, results, *_), _ = call.run_again(run)
+        except RecoupError:
+            return None
+        pairs = self.results.pairs(call, results)
+        return saved if pairs and all(verdicts.are_equal(*pair) for pair in pairs) else None
+
     def rerun(self, call: Repeater, run: Run, *, can_wait: bool) -> list[Tensor]:
         """What a re-run saved, if it did what forward did."""
         expected, habits = self.results, self._habits
         assert expected is not None
-        (saved, results, first_drawn), error = call.run_again(run)
+        (saved, results, first_drawn, _), error = call.run_again(run)
         is_unchecked = self._audits.verify == "never" or habits.is_unrepeatable
         if can_wait and is_unchecked and not self._verifies:
             return saved
@@ -117,7 +128,7 @@ class Checks:
         while attempts and not habits.is_unrepeatable:
             attempts -= 1
             saved.clear()
-            (saved, results, drawn), _ = call.run_again(run)
+            (saved, results, drawn, _), _ = call.run_again(run)
             habits.is_unrepeatable = drawn == first_drawn and not all(
                 verdicts.are_equal(first[1], later[1])
                 for first, later in zip(pairs, expected.pairs(call, results), strict=False)

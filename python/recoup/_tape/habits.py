@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from .._ranks import sharding
+from .steadiness import Steadiness
 
 
 @dataclass(eq=False)
 class Habits:
     nested_units: sharding.NestedUnits = field(default_factory=sharding.NestedUnits)
+    steadiness: Steadiness = field(default_factory=Steadiness)
     #: For each kind of comparison, the step in which the block first needed it.
     first_compared: dict[str, int] = field(default_factory=dict)
     #: Only running it as PyTorch's checkpoint does brings back what it saves,

@@ -49,10 +49,11 @@ class ModuleState:
             if not container or all(map(_is_light, _members(container)))
         ]
         self._contents += [(c, c.copy()) for c in _containers_within(arguments)]
+        # By their names, so that a parameter which is replaced does not stay alive.
         self._flags = [
-            (parameter, parameter.requires_grad)
-            for module in modules
-            for parameter in private.own_parameters(module).values()
+            (table, name, parameter.requires_grad)
+            for table in map(private.own_parameters, modules)
+            for name, parameter in table.items()
             if isinstance(parameter, nn.Parameter)
         ]
 
@@ -80,7 +81,8 @@ class ModuleState:
     def imposed(self) -> Iterator[None]:
         containers = [*self._tables, *self._containers(), *(c for c, _ in self._contents)]
         present = [(c, c.copy()) for c in {id(c): c for c in containers}.values()]
-        toggled = [(p, flag) for p, flag in self._flags if p.requires_grad != flag]
+        flags = [(table.get(name), flag) for table, name, flag in self._flags]
+        toggled = [(p, f) for p, f in flags if isinstance(p, nn.Parameter) and p.requires_grad != f]
         try:
             self.put_back()
             for parameter, flag in toggled:

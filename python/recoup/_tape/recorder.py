@@ -26,9 +26,11 @@ from .executed import Executed
 from .global_state import GlobalState
 from .habits import Habits
 from .mode import RecordingMode
+from .module_state import ModuleState
 from .repeat import results_in
 from .rerun import Rerun
 from .standby import Standby
+from .steadiness import Snapshot, Way, are_stateless
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 #: A swapper may leave a block in the same slot for some calls in a row.
@@ -103,7 +105,7 @@ class Recorder:
                     result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
                 habits.draws_from |= random_state.modules_used_by(executed)
             else:
-                result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
+                result = _run(call, body, arguments, mode)
             call.finish(results_in(result))
             self._was_checkpointed = call.holds_checkpoint
             self._is_new = is_new and call.holds_library  # Its own code is yet to be recorded.
@@ -134,36 +136,35 @@ class Recorder:
         compiled: bool,
     ) -> None:
         module, device, title = self._module(), call.device, call.owner.title
-        parameters, buffers = _tensors_of(self._parameters), _tensors_of(self._buffers)
-        self._is_lazy = self._is_lazy and any(map(is_lazy, (*parameters, *buffers)))
-        if self._is_lazy:  # A re-run would find the weights made, and draw other random numbers.
-            parameters, buffers = (
-                [t for t in ts if not is_lazy(t)] for ts in (parameters, buffers)
-            )
+        # A re-run would find lazy weights made, and draw other random numbers.
+        self._is_lazy = self._is_lazy and any(
+            map(is_lazy, _tensors_of([*self._parameters, *self._buffers]))
+        )
         can_rerun = _can_rerun(call, module) and not self._is_lazy
         if not can_rerun:
             self._habits.falls_back = False
         has_keys = not call.modes and keys.borrow()
         if not (call.modes or has_keys):
             self._audits.warn_of_slower_way(title, "keys", messages.NO_KEYS)
-        is_untaped = compiled or self._habits.falls_back or not (call.modes or has_keys)
-        is_blind = is_untaped and not has_keys and ranks.world_size() > 1
+        is_opaque = compiled or self._habits.falls_back or not (call.modes or has_keys)
+        is_blind = is_opaque and not has_keys and ranks.world_size() > 1
         call.may_communicate = bool(self._habits.nested_units) or is_blind
-        is_taped, may_rerun = self._begin_tape(
-            call, clients, tensors, is_untaped, compiled and has_keys
-        )
-        stands_by = device.has_data and (
-            is_taped or is_untaped or call.is_checkpointed or self._was_checkpointed
-        )
+        call.can_repeat, call.is_compiled = can_rerun, compiled and has_keys
+        pytorch_would = call.is_checkpointed or self._was_checkpointed
+        if pytorch_would and can_rerun and not is_opaque:
+            call.snapshot = self._look(device, module, arguments)
+        self._begin_tape(call, clients, tensors, is_opaque)
+        stands_by = device.has_data and (call.wants_operations or is_opaque or pytorch_would)
+        if call.planned_way != Way.TAPE and call.snapshot and call.snapshot.state is None:
+            call.snapshot.state = ModuleState(module, None)
+        parameters, buffers = self._state_to_follow(call)
         standby = None
-        buffers = subclasses.plain_leaves_of(buffers)
-        call.can_repeat = can_rerun
-        if (can_rerun or self._vote.binds) and (may_rerun or stands_by):
+        if (can_rerun or self._vote.binds) and (call.may_rerun or stands_by):
             sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
             drawn = random_state.RandomState(sources)
             slots = without_tensors(arguments)
             state = call.global_state = GlobalState(device, self._contexts, drawn)
-            if may_rerun and not self._habits.falls_back:
+            if call.may_rerun and not self._habits.falls_back:
                 call.again = Rerun(title, again, slots, module, state, is_compiled=compiled)
                 call.again.watch(tensors, buffers)
             if stands_by and can_rerun:
@@ -173,17 +174,41 @@ class Recorder:
         # With the tensors inside a quantised weight, which would otherwise pass for state to copy.
         weights = subclasses.plain_leaves_of(parameters)
         # A frozen block on constant inputs saves nothing, so no plan should count on holding those.
-        may_save = module is None or any(t.requires_grad for t in (*tensors, *parameters))
+        is_unknown = module is None or call.way != Way.TAPE
+        may_save = is_unknown or any(t.requires_grad for t in (*tensors, *parameters))
         own = _own_tensors(arguments, tensors, device) if standby is not None and may_save else []
-        if call.streamed is not None:
+        if call.streamed is not None and call.way == Way.TAPE:
             weights = [*weights, *call.streamed.tensors()]
         notes_saved = call.again is not None and call.verifies
         asks = bool(self._habits.nested_units) or module is None
         places = call.add_inputs(tensors, device.arguments, buffers, weights, notes_saved, asks)
-        self._note_weight_places(places)
+        if call.way == Way.TAPE:
+            self._note_weight_places(places)
         if standby is not None:
             standby.watch(call, tensors, own)
         call.prepare(tensors, standby)
+
+    def _state_to_follow(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters and the buffers. A call without a tape has its snapshot for those."""
+        if call.way != Way.TAPE:
+            return [], []
+        parameters, buffers = _tensors_of(self._parameters), _tensors_of(self._buffers)
+        if self._is_lazy:
+            parameters, buffers = (
+                [t for t in ts if not is_lazy(t)] for ts in (parameters, buffers)
+            )
+        return parameters, subclasses.plain_leaves_of(buffers)
+
+    def _look(
+        self, device: Device, module: nn.Module | None, arguments: Arguments
+    ) -> Snapshot | None:
+        """None if the call needs its tape, whatever the plan."""
+        habits = self._habits
+        if module is None or device.is_host or not device.has_data or self._audits.is_wary:
+            return None
+        if habits.swapping_calls or habits.is_suspect or habits.is_unrepeatable:
+            return None
+        return habits.steadiness.look(module) if are_stateless(arguments) else None
 
     def _note_weight_places(self, places: int) -> None:
         """A swapper that starts now may leave other values in any block's weights by backward."""
@@ -199,10 +224,8 @@ class Recorder:
         call: Call,
         clients: Iterator[_engine.Client],
         tensors: list[Tensor],
-        is_untaped: bool,
-        shows_heavy_operations: bool,
-    ) -> tuple[bool, bool]:
-        """Returns whether its operations are recorded, and whether it may have to be re-run."""
+        is_opaque: bool,
+    ) -> None:
         module, device, habits = self._module(), call.device, self._habits
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         surroundings = hash((self._kind, call.modes, is_deterministic, device.tunes_convolutions()))
@@ -218,25 +241,40 @@ class Recorder:
                 *[(t.shape, t.dtype, t.requires_grad) for t in tensors if not t.is_nested],
             )
         )
-        checks_draws = device.has_data and self._audits.verify != "never"
-        checks = checks_draws or (device.has_data and device.is_host)
-        checks_saves = checks_draws and extensions.may_write_unseen()
-        call.expects_no_extension = checks_draws and not (checks_saves or call.verifies)
-        answers = None
-        while answers is None:
-            answers = call.begin(
-                next(clients),
-                (self._number, self._index, key, is_untaped, shows_heavy_operations),
-                (device.is_host, checks, checks_draws, checks_saves, call.verifies, call.is_first),
-                self._audits.verdicts if device.has_data else None,
-                surroundings,
-            )
+        call.is_host = device.is_host
+        call.checks_draws = device.has_data and self._audits.verify != "never"
+        call.checks = call.checks_draws or (device.has_data and device.is_host)
+        call.checks_saves = call.checks_draws and extensions.may_write_unseen()
+        call.expects_no_extension = call.checks_draws and not (call.checks_saves or call.verifies)
+        call.holds_many_checksums = call.verifies or call.is_first
+        snapshot = call.snapshot
+        while not call.begin(
+            next(clients),
+            self._audits.verdicts if device.has_data else None,
+            block=self._number,
+            index=self._index,
+            key=key,
+            surroundings=surroundings,
+            is_opaque=is_opaque,
+            can_checkpoint=snapshot is not None and habits.steadiness.is_pure,
+            boldest_way=Way.TAPE if snapshot is None or call.verifies else snapshot.way,
+        ):
+            pass
         call.notes = origins.notes_for(
             self._audits, module, key, call.is_first, device.autocast_type
         )
         if call.notes is not None:
             call.observe(call.notes)
-        return answers
+
+
+@private.eager
+def _run(call: Call, body: Callable[..., Any], arguments: Arguments, mode: object) -> Any:
+    while True:
+        try:
+            return call.run(body, *arguments, call.pack, _engine.unpack, mode)
+        except torch.OutOfMemoryError:
+            if not call.start_over():
+                raise
 
 
 def _tensors_of(tables: Sequence[Mapping[str, Tensor | None]]) -> list[Tensor]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .. import _engine
 from .._pytorch import checksums, private, subclasses
 from .._pytorch.storages import is_strided
 from ..errors import RecoupError
@@ -30,6 +32,8 @@ class Repetition(NamedTuple):
     results: list[Tensor]
     #: Equal for two that have drawn as many random numbers.
     drawn: int
+    #: Of `saved`, when each was saved.
+    versions: list[int]
 
 
 def results_in(result: Any) -> list[Tensor]:
@@ -46,6 +50,7 @@ def repeat(
     inspect: Callable[[int, Tensor], None] | None = None,
 ) -> Repetition:
     saved: list[Tensor] = []
+    versions: list[int] = []
 
     @private.untraced
     def collect(tensor: Tensor) -> int | None:
@@ -54,6 +59,7 @@ def repeat(
             if inspect is not None:
                 inspect(len(saved), leaf)
             saved.append(private.make_alias(Tensor, leaf) if is_strided(leaf) else leaf.detach())
+            versions.append(private.version(leaf))
         return len(saved) - 1 if len(leaves) == 1 and leaves[0] is tensor else None
 
     @private.untraced
@@ -68,8 +74,9 @@ def repeat(
         result, generator = run(), state.device.generator()
         return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
 
+    pack = collect if inspect else functools.partial(_engine.collect, saved, versions, collect)
     try:
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(collect, unpack):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             result, drawn = state.run(run_and_fingerprint)
     except (RecoupError, torch.OutOfMemoryError):
         saved.clear()
@@ -81,7 +88,7 @@ def repeat(
     taken, saved[:] = saved[:], []
     if len(taken) != leaf_count:
         raise messages.rerun_error(title, f"saved {len(taken)} tensors, and forward {leaf_count}")
-    return Repetition(taken, results_in(result), drawn)
+    return Repetition(taken, results_in(result), drawn, versions)
 
 
 class Results:

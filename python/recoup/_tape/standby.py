@@ -17,7 +17,7 @@ from .. import _engine
 from .._pytorch import private, subclasses
 from .arguments import with_tensors
 from .global_state import GlobalState
-from .module_state import OwnState
+from .module_state import ModuleState, OwnState
 from .repeat import Repetition, repeat
 
 
@@ -51,15 +51,12 @@ class Standby:
         #: For each tensor a ticket, so that the plan can offload it; or else the tensor.
         self._sources: list[object] = []
         self._watched: list[tuple[int, Tensor, int]] = []
-        self._own_state: OwnState | None = None
+        #: What a re-run starts from and leaves as it was, if anything.
+        self.own_state: OwnState | ModuleState | None = None
 
     def note_own_state(self) -> None:
         """Before a forward that may fill a cache, whose other effects a re-run must not repeat."""
-        self._own_state = None if self._module is None else OwnState(self._module)
-
-    @property
-    def has_own_state(self) -> bool:
-        return self._own_state is not None
+        self.own_state = None if self._module is None else OwnState(self._module)
 
     def watch(self, call: _engine.Call, tensors: list[Tensor], own: list[Tensor]) -> None:
         """`own` are those that nothing else is likely to hold once the block has returned."""
@@ -69,10 +66,17 @@ class Standby:
                 self._watched.append((place, tensor, private.version(tensor)))
             self._sources.append(_without_history(tensor) if ticket is None else ticket)
 
+    @property
+    def tickets(self) -> list[object]:
+        return [source for source in self._sources if not isinstance(source, Tensor)]
+
+    def has_written_argument(self) -> bool:
+        return any(private.version(tensor) != version for _, tensor, version in self._watched)
+
     def finish(self, *, fills_cache: bool) -> None:
         """What the block has written to is a cache, which a re-run must find where it is."""
         if not fills_cache:  # A swapper's flags and slots must stay as the re-run leaves them.
-            self._own_state = None
+            self.own_state = None
         watched, self._watched = self._watched, []
         for place, tensor, version in watched:
             if private.version(tensor) != version:
@@ -81,20 +85,13 @@ class Standby:
     def run(self, function: Callable[..., Any], leaf_count: int) -> tuple[Repetition, None]:
         tensors = [s if isinstance(s, Tensor) else _engine.unpack(s) for s in self._sources]
         args, kwargs = with_tensors(self._arguments, tensors, is_writable=True)
-        versions: list[int] = []
 
         def run() -> Any:
-            with self._own_state.imposed() if self._own_state else contextlib.nullcontext():
+            with self.own_state.imposed() if self.own_state else contextlib.nullcontext():
                 return function(*args, **kwargs)
 
-        repetition = repeat(
-            self._title,
-            self._global_state,
-            run,
-            leaf_count,
-            lambda _, tensor: versions.append(private.version(tensor)),
-        )
-        for tensor, version in zip(repetition.saved, versions, strict=True):
+        repetition = repeat(self._title, self._global_state, run, leaf_count)
+        for tensor, version in zip(repetition.saved, repetition.versions, strict=True):
             if (now := private.version(tensor)) != version:
                 described = f"{tensor.dtype} {list(tensor.shape)}"
                 raise subclasses.written_error(self._title, described, version, now)

@@ -1,0 +1,97 @@
+/* A step is first timed as it was planned for the GPU. Each call begins with work of the host that
+ * launches no kernel. If time passes on the GPU meanwhile, it had nothing left to do, and a tape
+ * may cost more than its replays save. The step is then planned again with that cost, and timed
+ * again. The faster of the two plans stays. */
+#include "step/pace.h"
+
+/* A busy GPU takes less than this from one event to the next. */
+#define LEAST_IDLE_SECONDS 1e-5
+
+/* No host takes this long over an operation, so a GPU that does is waiting for something else. */
+#define MOST_HOST_SECONDS 1e-3
+
+/* The first step of the other plan also checks its re-runs, and any step may be disturbed. */
+enum { MOST_TRIED_STEPS = 3 };
+
+static bool is_settled(const rc_step_state *step) {
+    return step->forecast.trace && !step->is_guarded && !step->is_measuring && !step->is_spoiled;
+}
+
+static bool is_timed(const recoup_ledger *ledger) {
+    return ledger->laps.step_number == ledger->step.number;
+}
+
+static int32_t mark(const recoup_ledger *ledger) {
+    return rc_clock_mark(ledger->laps.clock, rc_device_stream(&ledger->device));
+}
+
+static void begin_timing(recoup_ledger *ledger) {
+    rc_laps *laps = &ledger->laps;
+    int ordinal = ledger->device.traits.ordinal;
+    if (laps->end != RC_NO_MARK || ordinal == RECOUP_CPU || !ledger->device.clock ||
+        (!laps->clock && rc_clock_new(ordinal, &laps->clock) != RECOUP_OK))
+        return;
+    rc_clock_reset(laps->clock);
+    laps->step_number = ledger->step.number;
+    laps->preparations.count = 0;
+    laps->op_count = 0;
+}
+
+void rc_pace_enter(const recoup_tape *call) {
+    recoup_ledger *ledger = call->ledger;
+    const rc_forecast *forecast = &ledger->step.forecast;
+    if (!is_settled(&ledger->step) || forecast->trace->pace.is_known) return;
+    if (!is_timed(ledger) && rc_block_of(call)->can_checkpoint) begin_timing(ledger);
+    if (is_timed(ledger) &&
+        RC_PUSH(ledger->laps.preparations, (rc_interval){mark(ledger), RC_NO_MARK}))
+        ledger->laps.op_count += forecast->profile.calls.at[call->number].program->graph.op_count;
+}
+
+void rc_pace_compute(const recoup_tape *call) {
+    rc_intervals *preparations = &call->ledger->laps.preparations;
+    if (is_timed(call->ledger) && preparations->count)
+        preparations->at[preparations->count - 1].until = mark(call->ledger);
+}
+
+void rc_pace_end_step(recoup_ledger *ledger) {
+    if (!is_timed(ledger) || !is_settled(&ledger->step) || !ledger->laps.preparations.count) return;
+    ledger->step.forecast.trace->pace.timed_in = ledger->step.number;
+    ledger->laps.end = mark(ledger);
+}
+
+static bool is_host_bound(const rc_laps *laps, double step_seconds) {
+    size_t idle_count = 0;
+    for (size_t i = 0; i < laps->preparations.count; i++) {
+        rc_interval interval = laps->preparations.at[i];
+        double seconds = 0;
+        idle_count += rc_clock_between(laps->clock, interval.from, interval.until, &seconds) &&
+                      seconds >= LEAST_IDLE_SECONDS;
+    }
+    return 2 * idle_count > laps->preparations.count &&
+           step_seconds < MOST_HOST_SECONDS * laps->op_count;
+}
+
+static void judge(rc_pace *pace, const rc_laps *laps, double seconds) {
+    if (pace->record_seconds == 0) {
+        /* Charging a tape with all of the step keeps it for the calls that need it to fit. */
+        pace->record_seconds = is_host_bound(laps, seconds) ? seconds / laps->op_count : 0;
+        pace->usual_seconds = seconds;
+        pace->is_known = pace->record_seconds == 0;
+    } else if (seconds < pace->usual_seconds) {
+        pace->is_known = true;
+    } else if (++pace->tried_steps == MOST_TRIED_STEPS) {
+        *pace = (rc_pace){.is_known = true};
+    }
+}
+
+void rc_pace_learn(recoup_ledger *ledger) {
+    rc_laps *laps = &ledger->laps;
+    double seconds = 0;
+    if (laps->end == RC_NO_MARK ||
+        !rc_clock_between(laps->clock, laps->preparations.at[0].from, laps->end, &seconds))
+        return;
+    laps->end = RC_NO_MARK;
+    for (size_t i = 0; i < ledger->traces.count; i++)
+        if (ledger->traces.at[i]->pace.timed_in == laps->step_number)
+            judge(&ledger->traces.at[i]->pace, laps, seconds);
+}

@@ -1,0 +1,15 @@
+/* Finds out whether the host or the GPU sets the pace of a step, by timing whole steps. */
+#ifndef RC_PACE_H
+#define RC_PACE_H
+
+#include "step/state.h"
+
+/* Before a step: takes in the times of an earlier one, once the GPU has reached its end. */
+void rc_pace_learn(recoup_ledger *ledger);
+
+/* When a call begins, when it begins to compute, and at the end of the step. */
+void rc_pace_enter(const recoup_tape *call);
+void rc_pace_compute(const recoup_tape *call);
+void rc_pace_end_step(recoup_ledger *ledger);
+
+#endif

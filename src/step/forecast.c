@@ -68,9 +68,10 @@ static bool can_go_untaped(const recoup_client *leader) {
 }
 
 /* Whether calls may go without a tape. A step that is being measured needs them all. */
-static bool is_settled(const recoup_ledger *ledger) {
+static bool is_settled(const recoup_client *client) {
+    const recoup_ledger *ledger = client->ledger;
     const rc_forecast *forecast = &ledger->step.forecast;
-    return forecast->is_exact && ledger->step.number >= ledger->measure_until && forecast->trace &&
+    return forecast->is_exact && ledger->step.number >= client->measure_until && forecast->trace &&
            forecast->trace->measurements >= RC_MEASUREMENTS;
 }
 
@@ -137,7 +138,7 @@ static recoup_status make_plan(const recoup_tape *call) {
     rc_trace *trace = forecast->trace;
     rc_request_for(ledger, &forecast->profile, &forecast->links);
     request->limit_bytes = find_limit_bytes(forecast, call->client);
-    if (is_settled(ledger) && count_operations(&forecast->profile) > 0)
+    if (is_settled(call->client) && count_operations(&forecast->profile) > 0)
         request->record_seconds = trace->pace.record_seconds;
     if (forecast->is_exact && rc_trace_plan_serves(trace, request, rc_today(ledger))) {
         forecast->plan = trace->plan;
@@ -233,7 +234,7 @@ static recoup_status follow_plan(recoup_tape *call, const rc_call *expected) {
     if (planned->untaped && planned->rerun) return RECOUP_OK;
     if (tape->rule == RC_RULE_PLANNED && !planned->rerun) {
         tape->is_untaped = forecast->is_untaped && !step->is_guarded && !needs_tape &&
-                           step->number >= call->ledger->measure_until;
+                           step->number >= call->client->measure_until;
         if (tape->is_untaped) return RECOUP_OK;
         /* The plan does not know of reserves, so they get the room that it leaves. */
         int64_t bytes =
@@ -282,7 +283,7 @@ recoup_status rc_forecast_entry(recoup_tape *call) {
         is_known = expected && (expected->estimated || rc_same_input(expected, &call->info));
     }
     step->is_guarded |= !is_known;
-    step->is_measuring |= !is_known || step->number < ledger->measure_until ||
+    step->is_measuring |= !is_known || step->number < call->client->measure_until ||
                           !forecast->is_exact || !forecast->trace ||
                           forecast->trace->measurements < RC_MEASUREMENTS;
     if (is_known) return follow_plan(call, expected);
@@ -365,7 +366,7 @@ recoup_status rc_forecast_exit(recoup_tape *call) {
     if (is_as_expected && step->failed_transfers == ledger->device.failed_transfers)
         return rc_decide_rerun(call, tape->rerun);
     if (expected && !is_as_expected && !expected->estimated)
-        ledger->measure_until = step->number + STEPS_MEASURED_AFTER_SURPRISE;
+        call->client->measure_until = step->number + STEPS_MEASURED_AFTER_SURPRISE;
     rc_guide_drop_routes(&tape->guide);
     if (!step->is_unlike_any) RC_TRY(forecast_anew(call, false));
     step->is_unlike_any = !step->forecast.plan;

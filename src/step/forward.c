@@ -120,6 +120,7 @@ bool recoup_tape_expects_rerun(const recoup_tape *call) { return call->tape.reru
 
 recoup_status recoup_tape_source(recoup_tape *call, void *tensor, int64_t bytes, uint32_t flags,
                                  recoup_id *value) {
+    if (rc_is_in_step(call) && !call->tape.graph.value_count) rc_pace_prepared(call);
     return rc_checked(call->ledger, rc_record_source(&call->tape, tensor, bytes, flags, value));
 }
 
@@ -132,7 +133,6 @@ static void begin_computing(recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     if (call->has_begun || !rc_is_in_step(call) || call->tape.phase != RC_RECORDING) return;
     call->has_begun = true;
-    rc_pace_compute(call);
     call->size_bytes = call->tape.largest_bytes;
     rc_stretch stretch = rc_measure_pause(ledger);
     rc_guard_forward(call);

@@ -47,7 +47,7 @@ void rc_pace_enter(const recoup_tape *call) {
         ledger->laps.op_count += forecast->profile.calls.at[call->number].program->graph.op_count;
 }
 
-void rc_pace_compute(const recoup_tape *call) {
+void rc_pace_prepared(const recoup_tape *call) {
     rc_intervals *preparations = &call->ledger->laps.preparations;
     if (is_timed(call->ledger) && preparations->count)
         preparations->at[preparations->count - 1].until = mark(call->ledger);

@@ -40,6 +40,7 @@ struct recoup_client {
 
     uint64_t joined; /* the latest step that it took part in */
     recoup_start start;
+    uint64_t measure_until; /* a step's number */
 
     /* What its steps have needed, at any shape: */
     rc_rises rises[RC_GAP_KINDS];
@@ -181,7 +182,6 @@ struct recoup_ledger {
     rc_traces traces;
     rc_timed_calls timed_calls;
     rc_laps laps;
-    uint64_t measure_until; /* a step's number */
 };
 
 /* Has `hosts_bytes` count as held, like the values of the call's tape. */

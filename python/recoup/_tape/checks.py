@@ -26,8 +26,6 @@ class Repeater(Checker, Protocol):
 
 @dataclass(frozen=True)
 class _LateMismatch:
-    """Comparisons that have equal ones share a batch."""
-
     title: str
     what: str
     is_excused: Callable[[], bool]

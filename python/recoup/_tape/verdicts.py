@@ -41,19 +41,21 @@ def are_equal(expected: object, found: object) -> bool:
 class _Verdicts:
     """Flags on the device, so that the checksums need not wait for the end.
 
-    Comparisons that have one handler share a flag, and the few kernels that set it.
+    Comparisons of checksums that are alike share the few kernels that set their flags.
     """
 
     def __init__(self) -> None:
         self._flags: list[Tensor] = []
-        self._handlers: list[Callable[[], None]] = []
+        self._spare_flags = torch.empty(0, device="cpu")
+        #: One for each flag that is not spare. None for those that were skipped.
+        self._handlers: list[Callable[[], None] | None] = []
         self._batches: dict[object, list[Comparison]] = collections.defaultdict(list)
         self._waiting = 0
         #: That the batches' checksums were taken on.
         self._stream: torch.cuda.Stream | None = None
 
     def add(self, comparison: Comparison) -> None:
-        expected, found, on_mismatch = comparison
+        expected, found, _ = comparison
         if expected.is_cuda and (
             self._stream is None
             or self._stream.cuda_stream != private.cuda_stream()(expected.get_device())
@@ -62,7 +64,7 @@ class _Verdicts:
             earlier, self._stream = self._stream, torch.cuda.current_stream(expected.device)
             if earlier is not None:  # The program's own waits came before these kernels.
                 self._stream.wait_stream(earlier)
-        self._batches[on_mismatch, expected.dtype, found.device].append(comparison)
+        self._batches[expected.shape, expected.dtype, found.device].append(comparison)
         self._waiting += 1
         if self._waiting >= _MOST_WAITING:
             with contextlib.suppress(torch.OutOfMemoryError):  # They can wait until there is room.
@@ -77,11 +79,14 @@ class _Verdicts:
 
     def _compare(self, batch: list[Comparison]) -> None:
         expected, found, handlers = zip(*batch, strict=True)
-        differences = _joined(expected) != _joined(found).to(expected[0].device)
-        if len(self._handlers) == _FLAGS_AT_ONCE * len(self._flags):
+        differences = torch.stack(expected) != torch.stack(found).to(expected[0].device)
+        if len(batch) > len(self._spare_flags):
+            self._handlers += [None] * len(self._spare_flags)
             self._flags.append(differences.new_zeros(_FLAGS_AT_ONCE))
-        torch.any(differences, out=self._flags[-1][len(self._handlers) % _FLAGS_AT_ONCE])
-        self._handlers.append(handlers[0])
+            self._spare_flags = self._flags[-1]
+        torch.any(differences, 1, out=self._spare_flags[: len(batch)])
+        self._spare_flags = self._spare_flags[len(batch) :]
+        self._handlers += handlers
 
     def __len__(self) -> int:
         return len(self._handlers)
@@ -92,12 +97,8 @@ class _Verdicts:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
         with private.no_dispatch():
             flags = torch.cat(self._flags).tolist() if self._flags else []
-        for on_mismatch in itertools.compress(self._handlers, flags):
+        for on_mismatch in filter(None, itertools.compress(self._handlers, flags)):
             on_mismatch()
-
-
-def _joined(checksums: tuple[Tensor, ...]) -> Tensor:
-    return checksums[0] if len(checksums) == 1 else torch.cat(checksums)
 
 
 class _Passes:

@@ -1,0 +1,331 @@
+"""Where the GPU waits for the host, blocks go without a tape, and results stay what they were."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import recoup
+from recoup._tape.call import Call
+from recoup._tape.steadiness import Way
+from support.gpu import failed_allocations, leaving_free, peak_of
+from support.training import Training, differences, train
+
+pytestmark = pytest.mark.usefixtures("on_gpu")
+
+WIDTH, TOKENS, DEPTH, SETTLED, STEPS = 64, 1024, 6, 6, 9
+INPUT_BYTES = WIDTH * TOKENS * 4
+SETTINGS = {Way.KEEP: {}, Way.CHECKPOINT: {"policy": "full"}}
+both_ways = pytest.mark.parametrize("way", SETTINGS, ids=lambda way: way.name)
+outside = {"scale": 1.0}
+
+
+def take_host_time():
+    """The stand-in's clock moves only with launches, so one stands for the host's work."""
+    torch.zeros(1, device="cuda")
+    return contextlib.nullcontext()
+
+
+def apply(model, **settings):
+    return recoup.apply(model, contexts=[take_host_time], **settings)
+
+
+@pytest.fixture
+def ways(monkeypatch):
+    """Of all calls so far."""
+    found, finish = [], Call.finish
+
+    def noting(call, results):
+        found.append(call.way)
+        finish(call, results)
+
+    monkeypatch.setattr(Call, "finish", noting)
+    outside["scale"] = 1.0
+    return found
+
+
+def inputs(tokens=TOKENS):
+    return torch.randn(tokens, WIDTH, device="cuda", requires_grad=True)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH).requires_grad_(False) for _ in range(3))
+        self.adapter = nn.Linear(WIDTH, WIDTH)
+        self.scale, self.extra = 1.0, nn.Identity()
+
+    def forward(self, x, *_):
+        h = x
+        for layer in self.layers:
+            h = F.gelu(layer(h) * self.scale * outside["scale"])
+        return x + self.extra(F.dropout(self.adapter(h), 0.25)).tanh()
+
+
+class Model(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Block() for _ in range(DEPTH))
+        self.call = call
+        self.cuda()
+
+    def forward(self, x, *rest):
+        for block in self.blocks:
+            x = self.call(block, x, *rest)
+        return x
+
+    def loss(self, _step=0, *rest, tokens=TOKENS):
+        return self(inputs(tokens), *rest).square().mean()
+
+
+def checkpointed():
+    return Model(functools.partial(checkpoint, use_reentrant=False))
+
+
+def plain():
+    return Model(lambda block, *args: block(*args))
+
+
+def assert_trains_alike(reference, settings, loss_of=Model.loss, prepare=lambda model: None):
+    records, model = [], checkpointed()
+    for each in (reference, model):
+        prepare(each)
+        if each is model:
+            apply(model, **settings)
+        record = train(each, functools.partial(loss_of, each), STEPS)
+        records.append(record | dict(each.named_buffers()))
+    assert differences(*records) == []
+    return recoup.handle_of(model).stats()
+
+
+@both_ways
+def test_settled_steps_go_without_a_tape(way, ways):
+    stats = assert_trains_alike(plain(), SETTINGS[way])
+    assert ways[-DEPTH:] == [way] * DEPTH
+    assert stats.rerun_calls == DEPTH * (way == Way.CHECKPOINT)
+    held_bytes = stats.kept_bytes if way == Way.KEEP else stats.recomputed_bytes
+    assert held_bytes > 5 * DEPTH * INPUT_BYTES
+
+
+@pytest.mark.standin
+def test_a_gpu_that_is_never_idle_keeps_its_tapes(ways):
+    recoup.apply(model := checkpointed(), policy="full")
+    train(model, model.loss, STEPS)
+    assert set(ways) == {Way.TAPE}
+
+
+def test_a_block_that_the_program_does_not_checkpoint_is_not_run_twice(ways):
+    apply(model := plain(), policy="full")
+    train(model, model.loss, STEPS)
+    assert set(ways) == {Way.TAPE}
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_budget_is_held_by_a_mix_of_ways(offload, ways):
+    model, budget_bytes = checkpointed(), 36 * INPUT_BYTES
+    apply(model, budget=f"+{budget_bytes}B", offload=offload)
+    peaks = []
+    for _ in range(STEPS):
+        peaks.append(peak_of(lambda: model.loss().backward()))
+        model.zero_grad()
+    assert max(peaks[1:]) <= budget_bytes
+    assert set(ways[-DEPTH:]) == {Way.KEEP, Way.CHECKPOINT}
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "name",
+    [
+        "wan",
+        pytest.param("flux", marks=pytest.mark.sweep),
+        pytest.param("sdxl_unet", marks=pytest.mark.sweep),
+    ],
+)
+def test_real_models_have_plain_trainings_gradients(name, way, ways, gpu):
+    records = []
+    for is_managed in (False, True):
+        training = Training(name, "lora_dropout", gpu)
+        if is_managed:
+            training.model.enable_gradient_checkpointing()
+            apply(training.model, **SETTINGS[way])
+        records.append(train(training.model, training.loss, SETTLED))
+    assert differences(*records) == []
+    assert way in ways
+
+
+def scaled_in_forward(put, first_step):
+    """As diffusers does with a LoRA's scale, which it takes out again before backward."""
+
+    def loss_of(model, step):
+        put(model, 0.5 if step >= first_step else 1.0)
+        loss = model.loss()
+        put(model, 1.0)
+        return loss
+
+    return loss_of
+
+
+def put_in_blocks(model, scale):
+    for block in model.blocks:
+        block.scale = scale
+
+
+@both_ways
+@pytest.mark.parametrize("first_step", [0, SETTLED])
+def test_a_rerun_sees_the_attributes_that_forward_saw(way, first_step, ways):
+    assert_trains_alike(plain(), SETTINGS[way], scaled_in_forward(put_in_blocks, first_step))
+    assert ways[-DEPTH:] == [way] * DEPTH
+
+
+def test_a_block_that_depends_on_a_global_keeps_its_tape(ways):
+    loss_of = scaled_in_forward(lambda _, scale: outside.update(scale=scale), 0)
+    assert_trains_alike(plain(), SETTINGS[Way.CHECKPOINT], loss_of)
+    assert set(ways) == {Way.TAPE}
+
+
+def test_a_global_that_begins_to_change_later_is_an_error(ways):
+    """PyTorch's checkpoint gives a wrong gradient there."""
+    loss_of = scaled_in_forward(lambda _, scale: outside.update(scale=scale), SETTLED)
+    with pytest.raises(recoup.RecoupError, match="gave other values than in forward"):
+        assert_trains_alike(plain(), SETTINGS[Way.CHECKPOINT], loss_of)
+
+
+@both_ways
+@pytest.mark.parametrize("first_step", [0, SETTLED])
+def test_batch_norm_counts_each_batch_once(way, first_step, ways):
+    def loss_of(model, step):
+        if step == first_step:
+            model.blocks[2].extra = nn.BatchNorm1d(WIDTH, affine=False).cuda()
+        return model.loss()
+
+    assert_trains_alike(plain(), SETTINGS[way], loss_of)
+    assert way in ways
+
+
+class Tally:
+    count = 0
+
+
+def test_an_object_among_the_arguments_is_changed_once(ways):
+    def count(*_):
+        tally.count += 1
+
+    def loss_of(model, step):
+        return model.loss(step, tally)
+
+    def watch(model):
+        for block in model.blocks:
+            block.adapter.register_forward_pre_hook(count)
+
+    tally = Tally()
+    assert_trains_alike(plain(), SETTINGS[Way.CHECKPOINT], loss_of, watch)
+    assert tally.count == 2 * STEPS * DEPTH
+
+
+def swap_after_forward(model, step, exchange):
+    """A block swapper in the model's own loop, which brings the weights back for backward."""
+    loss = model.loss()
+    if step >= SETTLED:
+        exchange(model.blocks[0], model.blocks[1])
+    return loss
+
+
+def exchange_memory(first, second):
+    """Both get their own values in the other's memory."""
+    for a, b in zip(first.layers.parameters(), second.layers.parameters(), strict=True):
+        values = a.data.clone()
+        a.data.copy_(b.data)
+        b.data.copy_(values)
+        a.data, b.data = b.data, a.data
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+def test_a_swapper_may_begin_after_the_tape_has_gone(way, ways):
+    loss_of = functools.partial(swap_after_forward, exchange=exchange_memory)
+    assert_trains_alike(checkpointed(), SETTINGS[way], loss_of)
+    assert ways[SETTLED * DEPTH :][:2] == [way, way]
+
+
+@both_ways
+def test_weights_that_are_overwritten_before_backward_are_an_error(way, ways):
+    def overwrite(first, second):
+        for a, b in zip(first.layers.parameters(), second.layers.parameters(), strict=True):
+            a.data.copy_(b.data)
+
+    apply(model := checkpointed(), **SETTINGS[way])
+    with pytest.raises(recoup.RecoupError, match=r"blocks\.0"):
+        train(model, lambda step: swap_after_forward(model, step, overwrite), SETTLED + 1)
+    assert ways[-1] == way
+
+
+def test_a_write_to_a_kept_tensor_is_made_good_by_a_rerun(ways):
+    """PyTorch's checkpoint keeps none of them, so it allows that."""
+    made = []
+
+    def loss_of(model, step):
+        loss = model.loss()
+        with torch.no_grad():
+            for tensor in made if step == STEPS - 1 else ():
+                tensor.zero_()
+        made.clear()
+        return loss
+
+    def watch(model):
+        model.blocks[1].adapter.register_forward_pre_hook(lambda _, args: made.extend(args))
+
+    with pytest.warns(UserWarning, match="is run again in backward"):
+        assert_trains_alike(checkpointed(), {}, loss_of, watch)
+    assert ways[-1] == Way.KEEP
+
+
+@pytest.mark.parametrize("where", ["block", "loss"])
+def test_kept_blocks_give_way_when_memory_runs_out(where, ways):
+    stack, failures = contextlib.ExitStack(), failed_allocations()
+
+    def fill_the_device(model, step, place):
+        if place == where and step == STEPS - 1 and recoup.handle_of(model) and not is_full:
+            is_full.append(stack.enter_context(leaving_free(INPUT_BYTES // 2)))
+
+    def loss_of(model, step):
+        now[:] = model, step
+        result = model(inputs())
+        fill_the_device(model, step, "loss")
+        loss = result.square().mean()
+        stack.close()
+        return loss
+
+    def watch(model):
+        model.blocks[-1].adapter.register_forward_pre_hook(
+            lambda *_: fill_the_device(*now, "block")
+        )
+
+    now, is_full = [], []
+    stats = assert_trains_alike(plain(), {}, loss_of, watch)
+    assert ways[-DEPTH:] == [Way.KEEP] * DEPTH
+    assert failed_allocations() > failures
+    assert stats.rerun_calls > 0
+
+
+@both_ways
+@pytest.mark.parametrize("change", ["retained", "two passes", "larger", "dropped"])
+def test_an_unusual_step_may_follow_settled_ones(way, change, ways):
+    def loss_of(model, step):
+        is_unusual = step == SETTLED
+        loss = model.loss(tokens=TOKENS * (2 if is_unusual and change == "larger" else 1))
+        if is_unusual and change == "retained":
+            loss.backward(retain_graph=True)
+        if is_unusual and change == "two passes":
+            loss = loss + model.loss()
+        if is_unusual and change == "dropped":
+            del loss
+            loss = model.loss()
+        return loss
+
+    assert_trains_alike(plain(), SETTINGS[way], loss_of)
+    assert way in ways

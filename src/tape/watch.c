@@ -28,7 +28,8 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
     bool is_saved = cell->tickets > cell->host_tickets;
     cell->is_offloaded_later &= rc_is_worth_moving(value);
     if (is_saved && is_argument) writes->watched |= bit; /* plain training forbids a write too */
-    bool is_replayed_from = tape->walk.slots[id].claims > cell->tickets;
+    bool is_checkpointed = tape->is_untaped && tape->guide.rerun; /* by the host */
+    bool is_replayed_from = tape->walk.slots[id].claims > cell->tickets || is_checkpointed;
     if (!cell->place.buffer || cell->is_lost || !(is_replayed_from || cell->is_reserve) ||
         (value->flags & RECOUP_OVERWRITTEN))
         return RECOUP_OK;
@@ -40,6 +41,7 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
         bool copies = cell->place.buffer && (is_small_state || !cell->is_offloaded_later);
         return copies ? rc_cell_copy(tape, id) : RECOUP_OK;
     }
+    if (is_checkpointed) return RECOUP_OK; /* earlier calls were watched, and spares take time */
     cell->is_unwatched = !is_replayed_from;
     if (cell->is_unwatched || cell->spare || !(is_argument || cell->is_result) ||
         !host->is_changed || !tape->meter)

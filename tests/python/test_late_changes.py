@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import recoup
-from recoup._tape import verdicts
+from recoup._tape import comparisons
 from support import devices
 from support.gpu import standin
 from support.training import differences, train
@@ -202,9 +202,9 @@ def test_comparisons_that_are_put_off_share_their_kernels(gpu):
     with standin.counting() as counted:
         for number, expected in enumerate(checksums):
             found = checksums[0] if number == 21 else expected
-            comparison = verdicts.Comparison(expected, found, handlers[number % 2])
-            verdicts.compare_before_backward(comparison)
-        verdicts.read_before_backward()
+            comparison = comparisons.Comparison(expected, found, handlers[number % 2])
+            comparisons.before_backward(comparison)
+        comparisons.read_before_backward()
     assert mismatches == ["changed"]
     assert counted["launches"] <= 10
 
@@ -218,10 +218,10 @@ def test_comparisons_on_two_streams_do_not_race(gpu):
         with torch.cuda.stream(stream):
             expected = torch.full((31,), number, device=gpu)
             handler = functools.partial(mismatches.append, number)
-            comparison = verdicts.Comparison(expected, expected + (number == 2), handler)
-            verdicts.compare_before_backward(comparison)
+            comparison = comparisons.Comparison(expected, expected + (number == 2), handler)
+            comparisons.before_backward(comparison)
     torch.cuda.current_stream().wait_stream(stream)
-    verdicts.read_before_backward()
+    comparisons.read_before_backward()
     assert mismatches == [2]
 
 

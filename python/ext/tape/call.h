@@ -71,7 +71,8 @@ typedef struct Call {
     recoup_tape *tape;         /* NULL once that is gone */
     PyObject *storage_numbers; /* weak reference -> index */
     PyObject *verdicts;        /* what audits have found, by position; None for no audit */
-    PyObject *standby; /* what `fall_back` needs; NULL if there is none, or no ticket is left */
+    PyObject
+        *held_arguments; /* what `fall_back` needs; NULL if there is none, or no ticket is left */
     struct Ticket *tickets; /* those that are alive, in a list */
     PyObject *observer;     /* is told of each new value, for reports; usually NULL */
     RC_LIST(storage_info) storages;
@@ -102,7 +103,7 @@ typedef struct Call {
     bool falls_back;           /* all of its tickets will be served by `fall_back` */
     recoup_way planned_way, way;
     bool is_unwatched;  /* its operations are not run again if they run out of memory */
-    bool changes_state; /* it writes to, or rebinds, a tensor that it has not made */
+    bool changes_state; /* of a tensor that it has not made, or of a generator it was given */
     bool writes_whole_argument, has_atomics;
     bool has_opaque, communicates, has_effects;
 } Call;

@@ -40,7 +40,7 @@ static bool fills_cache(const dispatched *p, const operand *o) {
  * queue that is only written needs neither, unless it is an argument, which the tape would copy. */
 static bool needs_cache(dispatched *p) {
     Call *call = p->call;
-    if (!call->standby) return false;
+    if (!call->held_arguments) return false;
     for (size_t i = p->first; i < call->operands.count; i++) {
         const operand *o = &call->operands.at[i];
         storage_info *storage = &call->storages.at[o->storage];

@@ -148,7 +148,7 @@ static void forget(void *context) {
 
 static void drop_saves(void *context) {
     Call *call = context;
-    call->falls_back = call->standby != NULL;
+    call->falls_back = call->held_arguments != NULL;
     call_settle_tickets(call);
 }
 

@@ -203,7 +203,7 @@ static int rerun_block(Call *call, const recoup_replay *replay) {
         PyObject *tensor = PyList_GetItem(leaves, call->saves.at[i].leaf);
         status = tensor ? take_saved(call, replay, &call->saves.at[i], tensor) : -1;
     }
-    /* An argument that may have been written to is a new value, which the standby alone may hold.
+    /* An argument that may have been written to is a new value, which only the fall-back may hold.
      */
     for (size_t i = 0; status == 0 && i < call->arguments.count; i++) {
         const operand *o = &call->arguments.at[i];

@@ -98,7 +98,7 @@ static int fill(Call *call, Ticket *ticket, operand *found) {
     ticket->view = geometry_share(&found->view);
     ticket->node = take_integer(PyObject_CallNoArgs(TORCH(node_number)));
     if (ticket->node < 0 || note_type(ticket, found->tensor) < 0) return -1;
-    if (call->standby && call->storages.at[found->storage].is_cache) call_give_up_tape(call);
+    if (call->held_arguments && call->storages.at[found->storage].is_cache) call_give_up_tape(call);
     /* The block may differentiate something before it returns. */
     if (call->falls_back) return (ticket->tensor = call_alias(found->tensor)) ? 0 : -1;
     if (!found->weight) return save(call, ticket, found);
@@ -109,7 +109,7 @@ static int fill(Call *call, Ticket *ticket, operand *found) {
 
 /* For a tensor that no tape can hold or make again, such as a sparse one. */
 static PyObject *pack_unreadable(Call *call, PyObject *tensor, int32_t leaf) {
-    bool may_fall_back = call->is_recording && call->standby;
+    bool may_fall_back = call->is_recording && call->held_arguments;
     PyObject *alias = may_fall_back ? METHOD(call, alias_for_rerun, tensor) : Py_NewRef(Py_None);
     if (!alias) return NULL;
     Ticket *ticket = alias == Py_None ? NULL : ticket_new(call, leaf);
@@ -233,7 +233,7 @@ PyObject *call_serve_from(PyObject *self, PyObject *leaves) {
 
 void call_settle_tickets(Call *call) {
     if (call->falls_back) (void)empty_all(call, NULL);
-    if (!call->tickets) Py_CLEAR(call->standby);
+    if (!call->tickets) Py_CLEAR(call->held_arguments);
 }
 
 /* The id of the furthest ticket of the same node, in one direction. Weights have none. */
@@ -313,8 +313,8 @@ static int enter_backward(Call *call) {
     if (retains < 0) return -1;
     call->backward_pass = pass;
     call->retains = retains;
-    if (pass < 0 || call->planned_way == RECOUP_WAY_TAPE || !call->standby) return 0;
-    return take_nothing(METHOD(call, prepare_tickets, call->standby));
+    if (pass < 0 || call->planned_way == RECOUP_WAY_TAPE || !call->held_arguments) return 0;
+    return take_nothing(METHOD(call, prepare_tickets, call->held_arguments));
 }
 
 static PyObject *unpack_value(const Ticket *ticket) {
@@ -336,7 +336,8 @@ static int fall_back(Call *call) {
     pending_error cause = error_set_aside();
     if (cause.type) PyErr_NormalizeException(&cause.type, &cause.error, &cause.traceback);
     (void)empty_all(call, NULL); /* what they hold would lie beside the re-run's own */
-    PyObject *leaves = METHOD(call, fall_back, call->standby, cause.error ? cause.error : Py_None);
+    PyObject *leaves =
+        METHOD(call, fall_back, call->held_arguments, cause.error ? cause.error : Py_None);
     Py_XDECREF(cause.type);
     Py_XDECREF(cause.error);
     Py_XDECREF(cause.traceback);
@@ -365,7 +366,7 @@ static PyObject *find_tensor(const Ticket *ticket) {
             weight_for_ticket(call, ticket->weight, ticket->is_parameter ? NULL : &ticket->view);
     else if (ticket->id != RECOUP_NONE)
         tensor = unpack_value(ticket);
-    if (tensor || !call->standby || call->is_recording || ticket->leaf == RECOUP_NONE ||
+    if (tensor || !call->held_arguments || call->is_recording || ticket->leaf == RECOUP_NONE ||
         (PyErr_Occurred() && !PyErr_ExceptionMatches(TORCH(RecoupError))))
         return tensor;
     return fall_back(call) < 0 ? NULL : Py_NewRef(ticket->tensor);
@@ -394,7 +395,7 @@ static PyObject *serve_retained(Ticket *ticket) {
         later = later->previous;
     if (later && put_back_from(call, later->id) < 0) return NULL;
     PyObject *tensor = find_tensor(ticket);
-    if (call->standby && !ticket->is_original)
+    if (call->held_arguments && !ticket->is_original)
         Py_CLEAR(ticket->tensor); /* the next pass falls back again */
     if (tensor && is_last_to_serve(ticket) && put_back_from(call, 0) < 0) Py_CLEAR(tensor);
     return tensor;
@@ -434,7 +435,7 @@ static void ticket_dealloc(PyObject *object) {
     geometry_clear(&self->view);
     Py_XDECREF(self->type);
     Py_XDECREF(self->attributes);
-    if (!call->tickets && !call->is_recording) Py_CLEAR(call->standby);
+    if (!call->tickets && !call->is_recording) Py_CLEAR(call->held_arguments);
     Py_DECREF((PyObject *)call);
     free_instance(object);
 }

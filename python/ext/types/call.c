@@ -282,15 +282,15 @@ static PyObject *checksum(PyObject *object, PyObject *tensor) {
     return checksum_of_elements((Call *)object, tensor);
 }
 
-/* stand_by(what `fall_back` needs or None, whether it is to serve all tickets) */
-static PyObject *stand_by(PyObject *object, PyObject *args) {
+/* hold_arguments(what `fall_back` needs or None, whether it is to serve all tickets) */
+static PyObject *hold_arguments(PyObject *object, PyObject *args) {
     Call *self = (Call *)object;
-    PyObject *standby = NULL;
+    PyObject *held = NULL;
     int falls_back = 0;
-    if (!PyArg_ParseTuple(args, "Op", &standby, &falls_back)) return NULL;
-    Py_CLEAR(self->standby);
-    if (standby != Py_None) self->standby = Py_NewRef(standby);
-    self->falls_back = falls_back && self->standby;
+    if (!PyArg_ParseTuple(args, "Op", &held, &falls_back)) return NULL;
+    Py_CLEAR(self->held_arguments);
+    if (held != Py_None) self->held_arguments = Py_NewRef(held);
+    self->falls_back = falls_back && self->held_arguments;
     Py_RETURN_NONE;
 }
 
@@ -298,7 +298,7 @@ static PyObject *stand_by(PyObject *object, PyObject *args) {
 static PyObject *discard_tape(PyObject *object, PyObject *unused) {
     (void)unused;
     Call *self = (Call *)object;
-    self->falls_back = self->standby != NULL;
+    self->falls_back = self->held_arguments != NULL;
     call_settle_tickets(self);
     return PyBool_FromLong(self->falls_back);
 }
@@ -367,7 +367,7 @@ static int end_tape(Call *self, recoup_exit *exit) {
         Py_CLEAR(self->storages.at[i].argument);
         Py_CLEAR(self->storages.at[i].owner);
     }
-    if (exit->failed) Py_CLEAR(self->standby);
+    if (exit->failed) Py_CLEAR(self->held_arguments);
     if (!exit->failed) call_settle_tickets(self);
     int status = ledger_enter(self->ledger);
     if (status == 0) {
@@ -442,7 +442,7 @@ static void call_dealloc(PyObject *object) {
     Py_XDECREF(self->storage_numbers);
     Py_XDECREF(self->verdicts);
     Py_XDECREF(self->observer);
-    Py_XDECREF(self->standby);
+    Py_XDECREF(self->held_arguments);
     Py_XDECREF((PyObject *)self->ledger);
     free_instance(object);
 }
@@ -460,7 +460,7 @@ int add_call_type(PyObject *module) {
         {"checksum", checksum, METH_O, NULL},
         {"storage_checksum", storage_checksum, METH_O, NULL},
         {"keep", call_keep, METH_O, NULL},
-        {"stand_by", stand_by, METH_VARARGS, NULL},
+        {"hold_arguments", hold_arguments, METH_VARARGS, NULL},
         {"discard_tape", discard_tape, METH_NOARGS, NULL},
         {"serve_from", call_serve_from, METH_O, NULL},
         {"should_fall_back", should_fall_back, METH_NOARGS, NULL},
@@ -494,7 +494,7 @@ int add_call_type(PyObject *module) {
         MEMBER(leaf_count, T_INT, 0),
         MEMBER(falls_back, T_BOOL, READONLY),
         MEMBER(writes_whole_argument, T_BOOL, READONLY),
-        MEMBER(changes_state, T_BOOL, READONLY),
+        MEMBER(changes_state, T_BOOL, 0),
         MEMBER(communicates, T_BOOL, READONLY),
         MEMBER(has_atomics, T_BOOL, READONLY),
         MEMBER(has_effects, T_BOOL, READONLY),

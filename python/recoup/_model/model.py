@@ -22,7 +22,7 @@ from .._pytorch.patches import Patches
 from .._ranks import sharding
 from .._ranks.ranks import warn_once
 from .._ranks.votes import Ranks
-from .._tape import drawing, raw_access, verdicts
+from .._tape import comparisons, drawing, raw_access
 from .._tape.audits import Audits
 from .._weights.homes import home_of
 from .._weights.survey import parts_of, storages_of
@@ -179,7 +179,7 @@ class _Training:
         self.patches: Patches | None = Patches()
         for hook in (
             # An optimizer may step in a hook that does not show, or that came after forward.
-            register_optimizer_step_pre_hook(lambda *_: verdicts.read_in_backward()),
+            register_optimizer_step_pre_hook(lambda *_: comparisons.read_in_backward()),
             register_optimizer_step_post_hook(after_optimizer_step),
         ):
             self.patches.add_step_hook("optimizer step hook", hook.remove)

@@ -20,7 +20,7 @@ from .._tape import random_state
 from .._tape.executed import Executed
 from .._tape.module_state import MOST_STATE_BYTES, is_small, small_buffers
 from .._tape.random_state import RandomState
-from .._tape.repeat import results_in
+from .._tape.rerun import results_in
 from .request import Function
 
 #: They read the gradient mode only to choose what to save, or whether to checkpoint.

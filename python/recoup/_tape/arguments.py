@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import _engine
 from .._pytorch import private, trees
 
 
@@ -77,3 +78,40 @@ def with_tensors(arguments: Any, tensors: list[Tensor], *, is_writable: bool) ->
     return trees.rebuild(
         arguments, Slot, lambda s: filled.setdefault(s, s.fill(take, is_writable=is_writable))
     )
+
+
+class HeldArguments:
+    """The tensors among a call's arguments, held in case the call falls back to a re-run."""
+
+    def __init__(self, call: _engine.Call, tensors: list[Tensor], own: list[Tensor]) -> None:
+        """`own` are those that nothing else is likely to hold once the block has returned."""
+        #: For each tensor a ticket, so that the plan can offload it; or else the tensor.
+        self._sources: list[object] = []
+        self._watched: list[tuple[int, Tensor, int]] = []
+        for place, tensor in enumerate(tensors):
+            ticket = call.keep(tensor) if any(tensor is other for other in own) else None
+            if ticket is not None:
+                self._watched.append((place, tensor, private.version(tensor)))
+            self._sources.append(_without_history(tensor) if ticket is None else ticket)
+
+    @property
+    def tickets(self) -> list[object]:
+        return [source for source in self._sources if not isinstance(source, Tensor)]
+
+    def is_any_written(self) -> bool:
+        return any(private.version(tensor) != version for _, tensor, version in self._watched)
+
+    def finish(self) -> None:
+        """An argument that the block has written to is a cache. A re-run must find it in place."""
+        watched, self._watched = self._watched, []
+        for place, tensor, version in watched:
+            if private.version(tensor) != version:
+                self._sources[place] = _without_history(tensor)
+
+    def tensors(self) -> list[Tensor]:
+        return [s if isinstance(s, Tensor) else _engine.unpack(s) for s in self._sources]
+
+
+def _without_history(tensor: Tensor) -> Tensor:
+    """A Parameter stays itself, as its memory may be swapped."""
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()

@@ -1,10 +1,17 @@
-"""What the audits of one model's blocks have found, and which calls are checked against forward."""
+"""Audits replay each new operation on trial. What they have found is kept for each model."""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from .. import _engine
+from .._pytorch import operators, private, storages
 from .._ranks import ranks
 
 #: With `verify="sometimes"`, one block is checked in one step out of this many.
@@ -57,3 +64,47 @@ class Audits:
             return self.verify == "always"
         turn, phase = divmod(self.steps, _VERIFY_PERIOD)
         return is_new or (phase == 0 and block == turn % self._block_count)
+
+
+def replay_on_trial(
+    call: _engine.Call,
+    traits: int,
+    runner: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any] | None,
+    written: Tensor | None,
+    *,
+    hides_from_modes: bool,
+) -> list[object]:
+    """The checksums of what the operation wrote to, and then of its results. Empty if it fails."""
+    unseen = private.no_dispatch() if hides_from_modes else contextlib.nullcontext()
+    with unseen, private.no_autocast():
+        if traits & operators.Trait.IS_FUNCTION:  # It may write to any of its arguments.
+            args = list(map(storages.copy_view, args))
+        if written is not None:
+            copy = storages.copy_storage(written)
+            args = [_moved(argument, written, copy) for argument in args]
+        try:
+            results = runner(*args, **(kwargs or {}))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return []
+        first = None if written is None else call.storage_checksum(copy)
+        results = _engine.flatten(results)
+        found = [first, *map(call.storage_checksum, results)]
+        if traits & operators.Trait.IS_FOREIGN:
+            storages.scramble_after_freeing(results)
+        return found
+
+
+def _moved(argument: Any, written: Tensor, copy: Tensor) -> Any:
+    """The argument, or the same view of `copy` if it shares memory with `written`."""
+    if isinstance(argument, (list, tuple)):
+        return [_moved(item, written, copy) for item in argument]
+    if (
+        not isinstance(argument, Tensor)
+        or argument.untyped_storage() is not written.untyped_storage()
+    ):
+        return argument
+    return storages.view_like(argument, copy)

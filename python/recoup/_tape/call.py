@@ -16,22 +16,23 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import checksums, extensions, operators, private, storages, subclasses, weights
+from .._pytorch import checksums, operators, private, storages, subclasses, weights
 from .._ranks import sharding
 from .._ranks.votes import RerunVote
 from ..errors import RecoupError
 from . import messages
-from .audits import Audits
-from .checks import Checks
+from .arguments import HeldArguments
+from .audits import Audits, replay_on_trial
 from .drawing import Drawing, PrivateDrawing, generator_of
-from .global_state import Autocast, GlobalState, KernelSettings
-from .habits import Habits
+from .effects import Effects
+from .global_state import Autocast, KernelSettings
+from .history import BlockHistory
 from .mode import outer_modes
 from .origins import LIBRARY_FOLDERS, Notes
-from .repeat import Results
-from .rerun import Rerun
-from .standby import Standby
+from .rerun import Outcome, Rerun, State
+from .reuse import Reusable
 from .steadiness import Snapshot, Way
+from .verifier import Verifier
 
 _REPLAY_GUARDS = (private.no_autocast, private.below_autograd, private.no_torch_function)
 Contexts = Sequence[Callable[[], AbstractContextManager[Any]]]
@@ -77,69 +78,81 @@ class Call(_engine.Call):
         owner: Owner,
         device: Device,
         audits: Audits,
-        habits: Habits,
+        history: BlockHistory,
         vote: RerunVote,
         contexts: Contexts,
         *,
-        verifies: bool,
+        block: int,
+        is_first: bool,
     ) -> None:
         self.owner = owner
         self.device = device
         self.audits = audits
         self.contexts = contexts
+        self.is_host = device.is_host
+        self.is_first = is_first
         self.modes = outer_modes()
         self.settings = KernelSettings(device.kernel_settings)
+        self.streamed: StreamedWeights | None = owner.weights
+        self.notes: Notes | None = None
+        #: Whatever has to live as long as the tape.
+        self.watch: object = None
+        self.is_over = self.may_communicate = self.holds_library = False
+        #: Whether PyTorch would re-run it: a checkpoint is around the call, or inside it.
+        self.is_checkpointed = self.holds_checkpoint = False
+        self.inputs: list[Tensor] = []
+        self.input_bytes = 0
+
+        #: None if it cannot be run again.
         self.again: Rerun | None = None
         #: Whether a re-run would do what forward did, and leave no trace.
         self.can_repeat = True
-        self.global_state: GlobalState | None = None
+        #: None unless a plan may re-run it.
+        self.effects: Effects | None = None
+        #: What a re-run that the call falls back to starts from, and leaves as it was.
+        self.own_state: State | None = None
         #: Of its modules before forward, if it could go without a tape.
         self.snapshot: Snapshot | None = None
-        self.notes: Notes | None = None
-        self.streamed: StreamedWeights | None = owner.weights
-        #: Whatever has to live as long as the tape.
-        self.watch: object = None
-        self.is_over = self.is_first = self.may_communicate = False
-        self.verifies = verifies
-        #: Whether PyTorch would re-run it: a checkpoint is around the call, or inside it.
-        self.is_checkpointed = self.holds_checkpoint = False
-        self.holds_library = self.expects_no_extension = False
-        self.input_bytes = 0
-        self._habits = habits
-        self._vote = vote
-        self._standby: Standby | None = None
-        self.inputs: list[Tensor] = []
-        self._checks = Checks(owner.title, habits, audits, verifies=verifies)
-        self._leaf_count = 0
+        self._held: HeldArguments | None = None
+        self._reusable: dict[int, Reusable] = {}
         #: A turn, and the checksum of the weight whose turn that is.
-        self._sample: tuple[int, object] | None = None
+        self._sample: tuple[int, object] = 0, None
+
+        self._history = history
+        self._vote = vote
+        self._verifier = Verifier(
+            self, owner.title, device, history, audits, block=block, is_first=is_first
+        )
         self._problem = ""
         self._slower_cause = messages.FILLS_CACHE
 
-    def prepare(self, inputs: list[Tensor], standby: Standby | None) -> None:
-        self.inputs, self._standby = inputs, standby
-        self.stand_by(standby, self._habits.falls_back or self.way == Way.CHECKPOINT)
+    # --- Choosing how backward gets its tensors ---
+
+    def prepare(self, inputs: list[Tensor], held: HeldArguments | None) -> None:
+        self.inputs, self._held = inputs, held
+        self.hold_arguments(held, self._history.falls_back or self.way == Way.CHECKPOINT)
 
     def finish(self, results: list[Tensor]) -> None:
         if self.is_over:
             return
         self.is_over = True
-        standby, self._standby = self._standby, None
-        if self.global_state is not None:
-            self.global_state.finish(self._habits.draws_from)
+        held, self._held = self._held, None
+        if self.again is not None:
+            self.again.global_state.finish(self._history.draws_from)
+            self.again.save_count = self.leaf_count
         if self.way == Way.TAPE:
-            self._finish_tape(results, standby)
+            self._finish_tape(results, held)
         else:
-            self._finish_without_tape(results, standby)
+            self._finish_without_tape(results, held)
 
-    def _finish_without_tape(self, results: list[Tensor], standby: Standby | None) -> None:
-        if standby is not None:
-            standby.finish(fills_cache=False)
-            self._checks.results = Results(self, results, self.inputs, roughly=False)
+    def _finish_without_tape(self, results: list[Tensor], held: HeldArguments | None) -> None:
+        if held is not None:
+            held.finish()
+            self._verifier.note_results(self, results, self.inputs, roughly=False)
         # A re-run's results show any change of the weights. Kept tensors need a check of their own.
         if self.way == Way.KEEP:
             self._sample = self.audits.steps, self._checksum_of_matrix(self.audits.steps)
-        self.inputs, self._leaf_count = [], self.leaf_count
+        self.inputs = []
         self.end([], False, False)
 
     def _checksum_of_matrix(self, turn: int) -> object:
@@ -147,84 +160,89 @@ class Call(_engine.Call):
         matrix = self.snapshot.matrix(turn) if self.checks else None
         return None if matrix is None else self.checksum(matrix)
 
-    def _finish_tape(self, results: list[Tensor], standby: Standby | None) -> None:
-        falls_back, has_effects = self.falls_back, self.has_effects
-        self._habits.is_unrepeatable |= self.has_atomics and not self.device.is_host
+    def _finish_tape(self, results: list[Tensor], held: HeldArguments | None) -> None:
+        has_effects = self.has_effects
+        self._history.is_unrepeatable |= self.has_atomics and not self.device.is_host
         # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
-        is_alone = not (self.communicates or self._habits.nested_units)
-        if standby is not None and is_alone and self.should_fall_back():
-            self._habits.fills_cache = True
-            if standby.own_state:  # Or else the re-run would repeat the block's other effects.
-                self.stand_by(standby, falls_back := True)
-        if fills_cache := falls_back and not self._habits.falls_back:
-            self._habits.fills_cache = True
-            self.audits.warn_of_slower_way(self.owner.title, self._slower_cause, self._slower_cause)
-        pytorch_would = self.is_checkpointed or self.holds_checkpoint
-        if standby is not None and (
-            falls_back or pytorch_would or (is_alone and not self.writes_whole_argument)
-        ):
-            standby.finish(fills_cache=fills_cache)
-            if is_alone and self.expects_no_extension and extensions.may_write_unseen():
-                # An extension was loaded during the call, so its saves went unchecked.
-                self.stand_by(standby, falls_back := True)
-        else:
-            self.stand_by(standby := None, False)
-        rerunnable = self.again is not None and self.again.finish()
-        rerunnable = rerunnable and self.can_repeat and not has_effects
+        is_alone = not (self.communicates or self._history.nested_units)
+        can_fall_back, falls_back = self._settle_fall_back(held, is_alone=is_alone)
+        is_rerunnable = self.effects is not None and self.effects.finish()
+        is_rerunnable = is_rerunnable and self.can_repeat and not has_effects
         # If the other ranks re-run the block, this rank must too, as under PyTorch's checkpoint.
-        may_skip = None if rerunnable else self._vote.may_skip_rerun()
-        rerunnable = not (may_skip or falls_back) and self.again is not None
-        if standby is not None or rerunnable:
-            roughly = self.verifies or rerunnable or falls_back or self._habits.is_unrepeatable
-            self._checks.results = Results(self, results, self.inputs, roughly=roughly)
-        self.inputs, self._leaf_count = [], self.leaf_count
-        has_tickets = standby is not None and bool(standby.tickets)
-        structure, reruns, may_rerun = self.end(results, rerunnable, self.may_communicate)
+        may_skip = None if is_rerunnable else self._vote.may_skip_rerun()
+        is_rerunnable = not (may_skip or falls_back) and self.effects is not None
+        if can_fall_back or is_rerunnable:
+            roughly = is_rerunnable or falls_back
+            self._verifier.note_results(self, results, self.inputs, roughly=roughly)
+        self.inputs = []
+        has_tickets = can_fall_back and held is not None and bool(held.tickets)
+        structure, reruns, may_rerun = self.end(results, is_rerunnable, self.may_communicate)
         self._note_purity(has_tickets and is_alone and not (falls_back or has_effects))
         notes, self.notes = self.notes, None
         if notes is not None:
             notes.file(structure)
         if not may_rerun:
+            self.effects = None
+        if not (may_rerun or can_fall_back):
             self.again = None
         self._vote.note_call(reruns, may_skip)
+
+    def _settle_fall_back(self, held: HeldArguments | None, *, is_alone: bool) -> tuple[bool, bool]:
+        """Returns whether the call can fall back to a re-run in backward, and whether it will."""
+        history, falls_back = self._history, self.falls_back
+        if held is not None and is_alone and self.should_fall_back():
+            history.fills_cache = True
+            # Without its state, the re-run would repeat the block's other effects.
+            falls_back |= self.own_state is not None
+        if falls_back and not history.falls_back:
+            history.fills_cache = True
+            self.audits.warn_of_slower_way(self.owner.title, self._slower_cause, self._slower_cause)
+        else:  # A swapper's flags and slots must stay as the re-run leaves them.
+            self.own_state = None
+        pytorch_would = self.is_checkpointed or self.holds_checkpoint
+        is_safe = is_alone and not self.writes_whole_argument
+        if held is None or not (falls_back or pytorch_would or is_safe):
+            self.hold_arguments(None, False)
+            return False, falls_back
+        held.finish()
+        falls_back |= is_alone and self._verifier.has_missed_extension(self)
+        self.hold_arguments(held, falls_back)
+        return True, falls_back
 
     def _note_purity(self, can_rerun: bool) -> None:
         snapshot = self.snapshot
         if snapshot is None or not self.wants_operations:
             return
         is_pure = can_rerun and not (self.changes_state or self.has_opaque)
-        self._habits.steadiness.is_pure = is_pure = is_pure and snapshot.is_current()
+        self._history.steadiness.is_pure = is_pure = is_pure and snapshot.is_current()
         snapshot.way = max(snapshot.way, Way.KEEP) if is_pure else Way.TAPE
 
     def start_over(self) -> bool:
         """For a call that has run out of memory unwatched. Returns whether it can be run again."""
-        standby, snapshot, state = self._standby, self.snapshot, self.global_state
-        if not self.is_unwatched or standby is None or standby.has_written_argument():
+        held, snapshot, again = self._held, self.snapshot, self.again
+        if not self.is_unwatched or held is None or held.is_any_written():
             return False
-        assert snapshot is not None and snapshot.state is not None and state is not None
-        state.finish(self._habits.draws_from)
-        state.random_state.rewind()
+        assert snapshot is not None and snapshot.state is not None and again is not None
+        again.global_state.finish(self._history.draws_from)
+        again.global_state.random_state.rewind()
         snapshot.state.put_back()
         self.is_unwatched, self.leaf_count = False, 0
         return True
 
     def give_way(self) -> bool:
         """Ends the tape before its function has returned, unless it counts on a re-run."""
-        if (
-            (self.again is not None and not self.is_first)
-            or self.falls_back
-            or self.way != Way.TAPE
-        ):
+        is_planned = self.effects is not None and not self.is_first
+        if is_planned or self.falls_back or self.way != Way.TAPE:
             return False
-        self.again = self._standby = None
+        self.effects = self._held = None
         self.finish([])
         return True
 
     def leave_to_library(self, checkpoint: Callable[[], Any]) -> Any:
         """Runs a library's own checkpoint, of which the tape sees only the inputs that it saves."""
         self.holds_library = True
-        self.again = self._standby = None
-        self.stand_by(None, False)
+        self.effects = self._held = None
+        self.hold_arguments(None, False)
         current.call = None
         try:
             return _engine.listen(None, checkpoint)
@@ -232,24 +250,24 @@ class Call(_engine.Call):
             current.call = self
 
     def forget_inputs(self) -> None:
-        self.inputs, self._standby = [], None
+        self.inputs, self._held = [], None
 
     # --- Asked in forward ---
 
     @private.untraced
     def examine_weight(self, parameter: nn.Parameter) -> tuple[bool, bool]:
         """Whether FSDP frees this weight after forward, and whether it is too large to copy."""
-        is_freed = self._habits.nested_units.gathers(parameter)
+        is_freed = self._history.nested_units.gathers(parameter)
         return is_freed, is_freed and not sharding.is_worth_copying(parameter, self.input_bytes)
 
     @private.untraced
     def before_write(self, tensor: Tensor, is_argument: bool) -> None:
-        if self._habits.nested_units and sharding.is_gathering():
+        if self._history.nested_units and sharding.is_gathering():
             return  # A re-run gathers the weights again.
-        if self.again is not None and not self.again.prepare_for_write(tensor, is_argument):
+        if self.effects is not None and not self.effects.prepare_for_write(tensor, is_argument):
             self.can_repeat = False
             if not self._vote.binds:
-                self.again = None
+                self.effects = None
 
     @private.untraced
     def note_written_weight(self, parameter: Tensor) -> None:
@@ -276,18 +294,17 @@ class Call(_engine.Call):
 
     @private.untraced
     def note_saved(self, leaf: int, tensor: Tensor) -> None:
-        if self.again is not None:
-            self.again.note_saved(self, leaf, tensor)
+        self._verifier.note_saved(self, leaf, tensor)
 
     @private.untraced
     def forget_saved(self, leaf: int) -> None:
-        if self.again is not None:
-            self.again.forget_saved(leaf)
+        self._verifier.forget_saved(leaf)
 
     @private.untraced
     def note_reusable(self, number: int, first_value: int, args: Any, result: Any) -> None:
-        if self.again is not None:
-            self.again.note_reusable(number, first_value, self._checksums_of(args), result)
+        if self.effects is not None:
+            operands = self._verifier.checksums_of_operands(self, args)
+            self._reusable[number] = Reusable.of(first_value, result, operands)
 
     @private.untraced
     def copy_common(self, tensor: Tensor) -> Tensor:
@@ -309,8 +326,10 @@ class Call(_engine.Call):
         given = operators.arguments_by_name(operator, args, kwargs)
         if (generator := generator_of(given)) is None:
             return kernel
-        if self.again is not None and given.get("generator") is not None:
-            self.again.tensors.add_generator(generator)
+        if given.get("generator") is not None:
+            self.changes_state = True
+            if self.effects is not None:
+                self.effects.tensors.add_generator(generator)
         # Replays run without autocast. Another library's operator may call `F.linear` under it.
         if operator.namespace != "aten" and torch.is_autocast_enabled(self.device.autocast_type):
             kernel = Autocast(self.device.autocast_type).around(kernel)
@@ -327,33 +346,15 @@ class Call(_engine.Call):
         kwargs: dict[str, Any] | None,
         written: Tensor | None,
     ) -> list[object]:
-        """Replays an operation before it runs: the checksums of what it wrote, then returned."""
         if self.settings.have_changed():  # Replays run under those that the block began with.
             return []
-        unseen = private.no_dispatch() if self.modes else contextlib.nullcontext()
-        with unseen, private.no_autocast():
-            if traits & operators.Trait.IS_FUNCTION:  # It may write to any of them.
-                args = list(map(storages.copy_view, args))
-            if written is not None:
-                copy = storages.copy_storage(written)
-                args = [_moved(argument, written, copy) for argument in args]
-            try:
-                results = runner(*args, **(kwargs or {}))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception:
-                return []
-            first = None if written is None else self.storage_checksum(copy)
-            results = _engine.flatten(results)
-            found = [first, *map(self.storage_checksum, results)]
-            if traits & operators.Trait.IS_FOREIGN:
-                storages.scramble_after_freeing(results)
-            return found
+        hides = bool(self.modes)
+        return replay_on_trial(self, traits, runner, args, kwargs, written, hides_from_modes=hides)
 
     @private.untraced
     def convolutions_vary(self) -> bool:
         varies = self.device.tunes_convolutions()
-        self._habits.is_unrepeatable |= varies
+        self._history.is_unrepeatable |= varies
         return varies
 
     @private.untraced
@@ -378,7 +379,7 @@ class Call(_engine.Call):
 
     @private.untraced
     def compare(self, expected: object, found: object, what: str | None) -> bool:
-        return self._checks.compare(expected, found, what)
+        return self._verifier.compare(expected, found, what)
 
     # --- Asked in backward ---
 
@@ -388,40 +389,37 @@ class Call(_engine.Call):
         self.device.end_step_after_backward()
         if self.streamed is not None:
             self.streamed.bring()
-        if not self._checks.is_tape_complete() and not self.discard_tape():
+        if not self._verifier.is_tape_complete() and not self.discard_tape():
             raise messages.late_error(self.owner.title, "written argument")
-        self._checks.hand_in()
+        self._verifier.hand_in()
         return private.keeps_graph()
 
     @private.untraced
-    def prepare_tickets(self, standby: Standby) -> None:
+    def prepare_tickets(self, held: HeldArguments) -> None:
         """At the start of backward, if the plan wanted the call to go without a tape."""
         snapshot = self.snapshot
         assert snapshot is not None
         if self.way == Way.KEEP:
-            for ticket in standby.tickets[:1]:  # This tells the engine where backward is.
+            for ticket in held.tickets[:1]:  # This tells the engine where backward is.
                 _engine.unpack(ticket)
-            assert self._sample is not None
             turn, expected = self._sample
-            if not snapshot.has_same_weights() or not self._checks.compare(
+            if not snapshot.has_same_weights() or not self._verifier.compare(
                 expected, self._checksum_of_matrix(turn), "changed weight"
             ):
                 self.discard_tape()
         elif self.way == Way.TAPE and snapshot.way == Way.KEEP < self.planned_way:
-            self._try_checkpoint(standby, snapshot)
+            self._try_checkpoint(held, snapshot)
 
-    def _try_checkpoint(self, standby: Standby, snapshot: Snapshot) -> None:
+    def _try_checkpoint(self, held: HeldArguments, snapshot: Snapshot) -> None:
         """Re-runs the block while its tape could still stand in."""
-        standby.own_state = snapshot.state
-        run = functools.partial(standby.run, standby.ways[0], self._leaf_count)
+        run = functools.partial(self._run_on, held, snapshot.state, 0)
         with contextlib.suppress(torch.OutOfMemoryError), self._rerunning():
-            if (saved := self._checks.try_rerun(self, run)) is None:
-                self._habits.steadiness.is_refuted = True
+            if (saved := self._verifier.try_rerun(self, run)) is None:
+                self._history.steadiness.is_refuted = True
             else:
                 snapshot.way = Way.CHECKPOINT
                 self.serve_from(saved)
                 self.note_rerun(0)
-        standby.own_state = None
 
     @private.untraced
     def replay_guards(self) -> tuple[Callable[[], AbstractContextManager[Any]], ...]:
@@ -439,67 +437,78 @@ class Call(_engine.Call):
 
     @private.untraced
     def rerun(self, tensors: list[Tensor]) -> list[Tensor]:
-        again = self.again
-        if again is None:
+        """The re-run that the plan has asked for."""
+        again, effects = self.again, self.effects
+        if again is None or effects is None:
             raise RecoupError(
                 f"{self.owner.title} was to be run again in backward, but this time it did "
                 "something that cannot be repeated. Raise the budget or offload."
             )
+
+        def run() -> Outcome:
+            inspect, is_writable = self._verifier.inspector(self), effects.writes_arguments
+            inputs = effects.protect(tensors)
+            return again.run(inputs, effects, is_writable=is_writable, inspect=inspect)
+
         with self._rerunning():
-            return self._checks.rerun(
-                self, lambda: again.run(self, tensors, self._leaf_count), can_wait=True
-            )
+            return self._verifier.rerun(self, run, can_wait=True)
 
     @private.untraced
     def reuse(
         self, number: int, handed: dict[int, Tensor], args: Any, kwargs: dict[str, Any] | None
     ) -> Any:
-        assert self.again is not None
-        expected = self.again.operands_of(number)
-        # A result that is handed over would hide changed state from the check of the block's own.
-        if expected is None or not all(
-            self._checks.compare(before, now, "changed result")
-            for before, now in zip(expected, self._checksums_of(args), strict=False)
-        ):
+        if (reusable := self._reusable.get(number)) is None:
             return None
-        return self.again.reuse(number, handed, (kwargs or {}).get("out"))
-
-    def _checksums_of(self, args: Any) -> list[object]:
-        if self.audits.verify == "never" or self._habits.is_unrepeatable:
-            return []
-        return [self.checksum(tensor) for tensor in _engine.flatten(args)]
+        # A result that is handed over would hide changed state from the check of the block's own.
+        operands = self._verifier.checksums_of_operands(self, args)
+        pairs = zip(reusable.checksums, operands, strict=False)
+        if not all(self._verifier.compare(*pair, "changed result") for pair in pairs):
+            return None
+        return reusable.result(handed, (kwargs or {}).get("out"), is_compiled=self.is_compiled)
 
     @private.untraced
-    def fall_back(self, standby: Standby, cause: RecoupError | None) -> list[Tensor]:
+    def fall_back(self, held: HeldArguments, cause: RecoupError | None) -> list[Tensor]:
         """All that the block saves, from a re-run. Raises `cause` if that does not help."""
         problem, self._problem = self._problem, ""
         if cause is not None and problem == "unread":
             raise cause
-        if cause is not None and not problem and self.global_state is not None:
+        again, state, snapshot = self.again, self.own_state, self.snapshot
+        assert again is not None
+        if cause is not None and not problem:
             # A re-run has differed. Perhaps the block draws in a way that its code did not show.
-            self._habits.draws_from |= self.global_state.random_state.claim_doubtful()
-        if self.way != Way.TAPE and self.snapshot is not None and not self.snapshot.is_current():
-            standby.own_state = self.snapshot.state
-        for way in range(min(self._habits.way, len(standby.ways) - 1), len(standby.ways)):
-            run = functools.partial(standby.run, standby.ways[way], self._leaf_count)
+            self._history.draws_from |= again.global_state.random_state.claim_doubtful()
+        if self.way != Way.TAPE and snapshot is not None and not snapshot.is_current():
+            state = snapshot.state
+        for scope in range(min(self._history.scope, len(again.scopes) - 1), len(again.scopes)):
+            run = functools.partial(self._run_on, held, state, scope)
             try:
                 with self._rerunning():
-                    saved = self._checks.rerun(self, run, can_wait=cause is None)
+                    saved = self._verifier.rerun(self, run, can_wait=cause is None)
             except RecoupError:
                 if cause is None:
                     raise
                 continue
             # The engine copies a value that it has once lost, so the next call needs no re-run.
             if cause is not None and problem != "lost":
-                self._habits.falls_back = True
+                self._history.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
-            self._habits.way = way
+            self._history.scope = scope
             unplanned = saved if self.way == Way.TAPE else []
             made = {t.untyped_storage() for t in unplanned if storages.is_strided(t)}
             self.note_rerun(sum(storage.nbytes() for storage in made))
             return saved
         assert cause is not None
         raise cause
+
+    def _run_on(self, held: HeldArguments, state: State | None, scope: int) -> Outcome:
+        """No tape has checked this re-run's writes, and hooks switch off autograd's own check."""
+        assert self.again is not None
+        outcome = self.again.run(held.tensors(), state, scope=scope)
+        for tensor, version in zip(outcome.saved, outcome.versions, strict=True):
+            if (now := private.version(tensor)) != version:
+                described = f"{tensor.dtype} {list(tensor.shape)}"
+                raise subclasses.written_error(self.owner.title, described, version, now)
+        return outcome
 
     @contextlib.contextmanager
     def _rerunning(self) -> Iterator[None]:
@@ -508,7 +517,7 @@ class Call(_engine.Call):
         was_rerunning = current.rerunning
         try:
             current.rerunning = True
-            with self._habits.nested_units.staying_gathered():
+            with self._history.nested_units.staying_gathered():
                 yield
         finally:
             current.rerunning = was_rerunning
@@ -519,15 +528,3 @@ class Call(_engine.Call):
         if what == "mismatch":
             self.audits.verdicts.clear()
         return messages.error(self.owner.title, what, details)
-
-
-def _moved(argument: Any, written: Tensor, copy: Tensor) -> Any:
-    """The argument, or the same view of `copy` if it shares memory with `written`."""
-    if isinstance(argument, (list, tuple)):
-        return [_moved(item, written, copy) for item in argument]
-    if (
-        not isinstance(argument, Tensor)
-        or argument.untyped_storage() is not written.untyped_storage()
-    ):
-        return argument
-    return storages.view_like(argument, copy)

@@ -110,6 +110,19 @@ def modules_used_by(executed: Executed) -> frozenset[str]:
     return MODULES & used
 
 
+def is_private_generator(value: object) -> bool:
+    """Whether it is a generator of `random` or numpy that no re-run rewinds."""
+    module = sys.modules.get("numpy.random")
+    if module is not None and isinstance(value, (module.Generator, module.RandomState)):
+        return value is not module.mtrand._rand
+    return isinstance(value, random.Random) and value is not vars(random)["_inst"]
+
+
+def names_private_generator(executed: Executed) -> bool:
+    named = (table.get(name) for names, table in executed.names() for name in names)
+    return any(map(is_private_generator, named))
+
+
 def _torch_state(generator: torch.Generator) -> Any:
     state = generator.get_state()
     memory, latest = _latest.get(generator, (None, None))

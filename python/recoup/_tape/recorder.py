@@ -12,24 +12,23 @@ from torch.nn.parameter import is_lazy
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import extensions, keys, private, storages, subclasses
+from .._pytorch import keys, private, storages, subclasses
 from .._pytorch.trees import Arguments
 from .._ranks import ranks
 from .._ranks.sharding import NestedUnits
 from .._ranks.votes import RerunVote
 from ..errors import RecoupError
 from . import messages, origins, random_state, raw_access
-from .arguments import without_tensors
+from .arguments import HeldArguments, without_tensors
 from .audits import Audits
 from .call import Call, Contexts, Owner, current
+from .effects import Effects
 from .executed import Executed
 from .global_state import GlobalState
-from .habits import Habits
+from .history import BlockHistory
 from .mode import RecordingMode
-from .module_state import ModuleState
-from .repeat import results_in
-from .rerun import Rerun
-from .standby import Standby
+from .module_state import ModuleState, OwnState
+from .rerun import Rerun, results_in
 from .steadiness import Snapshot, Way, are_stateless
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -57,7 +56,7 @@ class Recorder:
         self._audits = audits
         self._vote = vote
         self._contexts = contexts
-        self._habits = Habits()
+        self._history = BlockHistory()
         self._is_new = self._is_lazy = True
         self._was_checkpointed = False
         self._buffers: list[dict[str, Tensor | None]] = []
@@ -81,19 +80,25 @@ class Recorder:
 
         Each of `clients` has just joined a step, which another thread may end at any time.
         """
-        module, habits = self._module(), self._habits
+        module, history = self._module(), self._history
         is_new, self._is_new = self._is_new, False
         if is_new and module is not None:
             self._buffers = [b for b in map(private.own_buffers, module.modules()) if b]
             self._parameters = [p for p in map(private.own_parameters, module.modules()) if p]
-            habits.nested_units = NestedUnits(module)
-        verifies = device.has_data and self._audits.verifies(self._number, is_new)
+            history.nested_units = NestedUnits(module)
         call = Call(
-            owner, device, self._audits, habits, self._vote, self._contexts, verifies=verifies
+            owner,
+            device,
+            self._audits,
+            history,
+            self._vote,
+            self._contexts,
+            block=self._number,
+            is_first=is_new,
         )
-        call.is_first, call.is_checkpointed = is_new, checkpointed
+        call.is_checkpointed = checkpointed
         call.watch = raw_access.watch()
-        if habits.nested_units:
+        if history.nested_units:
             call.input_bytes = sum(t.numel() * t.itemsize for t in tensors)
         outer = current.call
         try:
@@ -103,7 +108,8 @@ class Recorder:
             if is_new:
                 with (executed := Executed()).noting():
                     result = call.run(body, *arguments, call.pack, _engine.unpack, mode)
-                habits.draws_from |= random_state.modules_used_by(executed)
+                history.draws_from |= random_state.modules_used_by(executed)
+                history.steadiness.is_refuted |= random_state.names_private_generator(executed)
             else:
                 result = _run(call, body, arguments, mode)
             call.finish(results_in(result))
@@ -142,51 +148,47 @@ class Recorder:
         )
         can_rerun = _can_rerun(call, module) and not self._is_lazy
         if not can_rerun:
-            self._habits.falls_back = False
+            self._history.falls_back = False
         has_keys = not call.modes and keys.borrow()
         if not (call.modes or has_keys):
             self._audits.warn_of_slower_way(title, "keys", messages.NO_KEYS)
-        is_opaque = compiled or self._habits.falls_back or not (call.modes or has_keys)
+        is_opaque = compiled or self._history.falls_back or not (call.modes or has_keys)
         is_blind = is_opaque and not has_keys and ranks.world_size() > 1
-        call.may_communicate = bool(self._habits.nested_units) or is_blind
+        call.may_communicate = bool(self._history.nested_units) or is_blind
         call.can_repeat, call.is_compiled = can_rerun, compiled and has_keys
         pytorch_would = call.is_checkpointed or self._was_checkpointed
         if pytorch_would and can_rerun and not is_opaque:
             call.snapshot = self._look(device, module, arguments)
         self._begin_tape(call, clients, tensors, is_opaque)
-        stands_by = device.has_data and (call.wants_operations or is_opaque or pytorch_would)
+        may_fall_back = device.has_data and (call.wants_operations or is_opaque or pytorch_would)
         if call.planned_way != Way.TAPE and call.snapshot and call.snapshot.state is None:
             call.snapshot.state = ModuleState(module, None)
         parameters, buffers = self._state_to_follow(call)
-        standby = None
-        if (can_rerun or self._vote.binds) and (call.may_rerun or stands_by):
+        if (can_rerun or self._vote.binds) and (call.may_rerun or may_fall_back):
             sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
             drawn = random_state.RandomState(sources)
             slots = without_tensors(arguments)
-            state = call.global_state = GlobalState(device, self._contexts, drawn)
-            if call.may_rerun and not self._habits.falls_back:
-                call.again = Rerun(title, again, slots, module, state, is_compiled=compiled)
-                call.again.watch(tensors, buffers)
-            if stands_by and can_rerun:
-                standby = Standby(title, again, slots, module, state, enclosing)
-                if call.is_first or self._habits.fills_cache:
-                    standby.note_own_state()
+            state = GlobalState(device, self._contexts, drawn)
+            call.again = Rerun(title, again, slots, module, state, enclosing)
+            if call.may_rerun and not self._history.falls_back:
+                call.effects = Effects(module, slots, tensors, buffers)
+        may_fall_back &= can_rerun
+        if may_fall_back and module is not None and (call.is_first or self._history.fills_cache):
+            call.own_state = OwnState(module)
         # With the tensors inside a quantised weight, which would otherwise pass for state to copy.
         weights = subclasses.plain_leaves_of(parameters)
         # A frozen block on constant inputs saves nothing, so no plan should count on holding those.
         is_unknown = module is None or call.way != Way.TAPE
         may_save = is_unknown or any(t.requires_grad for t in (*tensors, *parameters))
-        own = _own_tensors(arguments, tensors, device) if standby is not None and may_save else []
+        own = _own_tensors(arguments, tensors, device) if may_fall_back and may_save else []
         if call.streamed is not None and call.way == Way.TAPE:
             weights = [*weights, *call.streamed.tensors()]
-        notes_saved = call.again is not None and call.verifies
-        asks = bool(self._habits.nested_units) or module is None
+        notes_saved = call.effects is not None and call.verifies
+        asks = bool(self._history.nested_units) or module is None
         places = call.add_inputs(tensors, device.arguments, buffers, weights, notes_saved, asks)
         if call.way == Way.TAPE:
             self._note_weight_places(places)
-        if standby is not None:
-            standby.watch(call, tensors, own)
-        call.prepare(tensors, standby)
+        call.prepare(tensors, HeldArguments(call, tensors, own) if may_fall_back else None)
 
     def _state_to_follow(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
         """The parameters and the buffers. A call without a tape has its snapshot for those."""
@@ -203,21 +205,23 @@ class Recorder:
         self, device: Device, module: nn.Module | None, arguments: Arguments
     ) -> Snapshot | None:
         """None if the call needs its tape, whatever the plan."""
-        habits = self._habits
+        history = self._history
         if module is None or device.is_host or not device.has_data or self._audits.is_wary:
             return None
-        if habits.swapping_calls or habits.is_suspect or habits.is_unrepeatable:
+        if history.swapping_calls or history.is_suspect or history.is_unrepeatable:
             return None
-        return habits.steadiness.look(module) if are_stateless(arguments) else None
+        return history.steadiness.look(module) if are_stateless(arguments) else None
 
     def _note_weight_places(self, places: int) -> None:
         """A swapper that starts now may leave other values in any block's weights by backward."""
-        habits = self._habits
-        have_moved = habits.weight_places not in (None, places)
-        if have_moved and not habits.swapping_calls:
+        history = self._history
+        have_moved = history.weight_places not in (None, places)
+        if have_moved and not history.swapping_calls:
             self._audits.be_wary()
-        habits.weight_places = places
-        habits.swapping_calls = _SWAPPING_CALLS if have_moved else max(habits.swapping_calls - 1, 0)
+        history.weight_places = places
+        history.swapping_calls = (
+            _SWAPPING_CALLS if have_moved else max(history.swapping_calls - 1, 0)
+        )
 
     def _begin_tape(
         self,
@@ -226,14 +230,14 @@ class Recorder:
         tensors: list[Tensor],
         is_opaque: bool,
     ) -> None:
-        module, device, habits = self._module(), call.device, self._habits
+        module, device, history = self._module(), call.device, self._history
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         surroundings = hash((self._kind, call.modes, is_deterministic, device.tunes_convolutions()))
         key = hash(
             (
                 surroundings,
                 private.has_function_modes(),
-                habits.falls_back,
+                history.falls_back,
                 call.owner.gives_way,
                 call.streamed is not None and call.streamed.sends_gradients,
                 module is not None and module.training,
@@ -241,12 +245,6 @@ class Recorder:
                 *[(t.shape, t.dtype, t.requires_grad) for t in tensors if not t.is_nested],
             )
         )
-        call.is_host = device.is_host
-        call.checks_draws = device.has_data and self._audits.verify != "never"
-        call.checks = call.checks_draws or (device.has_data and device.is_host)
-        call.checks_saves = call.checks_draws and extensions.may_write_unseen()
-        call.expects_no_extension = call.checks_draws and not (call.checks_saves or call.verifies)
-        call.holds_many_checksums = call.verifies or call.is_first
         snapshot = call.snapshot
         while not call.begin(
             next(clients),
@@ -256,7 +254,7 @@ class Recorder:
             key=key,
             surroundings=surroundings,
             is_opaque=is_opaque,
-            can_checkpoint=snapshot is not None and habits.steadiness.is_pure,
+            can_checkpoint=snapshot is not None and history.steadiness.is_pure,
             boldest_way=Way.TAPE if snapshot is None or call.verifies else snapshot.way,
         ):
             pass

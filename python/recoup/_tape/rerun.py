@@ -1,33 +1,51 @@
-"""A planned re-run, of a block that the tape cannot see through."""
+"""Runs a block's Python again for the tensors that it saves. Every re-run comes through here.
+
+A plan asks for one where a block has opaque values, or where a tape would cost the host too much.
+It is also the last resort, when a replay cannot give what forward saved. Trainers count on that:
+their hooks bring weights back only for a forward, and their causal models fill a cache again that
+later calls have overwritten.
+"""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .._pytorch import private, storages, trees
+from .. import _engine
+from .._pytorch import checksums, private, subclasses
+from .._pytorch.storages import is_strided
+from ..errors import RecoupError
 from . import messages
 from .arguments import with_tensors
 from .global_state import GlobalState
-from .module_state import MOST_STATE_BYTES, ModuleState, TensorState, is_small
-from .repeat import Checker, Repetition, repeat
-
-# Attention kernels save their unused random seeds without ever writing to them.
-_SEED_BYTES = 16
-# A kernel may write to a buffer unseen, so those up to this size are copied in any case.
-_SMALL_BUFFER_BYTES = 64 << 10
 
 
-class _Handed:
-    """Stands for a tensor in an operation's result."""
+class State(Protocol):
+    def imposed(self) -> AbstractContextManager[None]:
+        """Puts back what forward started from, and afterwards what was there before."""
+
+
+class Outcome(NamedTuple):
+    saved: list[Tensor]
+    #: The version that each of `saved` had when it was saved.
+    versions: list[int]
+    results: list[Tensor]
+    #: Equal for two runs that have drawn as many random numbers.
+    drawn: int
+
+
+class _Returned(Exception):
+    """Ends a module's call before its hooks take the weights away again."""
 
 
 class Rerun:
-    """Made before a block runs forward, in case it has to run again. That leaves no trace."""
+    """Made before a block runs forward. It holds none of the block's tensors."""
 
     def __init__(
         self,
@@ -36,117 +54,104 @@ class Rerun:
         arguments: Any,
         module: nn.Module | None,
         global_state: GlobalState,
-        *,
-        is_compiled: bool,
+        enclosing: Callable[..., Any] | None,
     ) -> None:
-        """`arguments` are without their tensors."""
+        """`arguments` are without their tensors.
+
+        `enclosing` takes them too, and calls the checkpointed function that called the module.
+        """
         self._title = title
-        self._function = function
         self._arguments = arguments
-        self._global_state = global_state
-        self._checksums: dict[int, object] = {}
-        self._reusable: dict[int, tuple[int, Any]] = {}
-        self._operands: dict[int, list[object]] = {}
-        self._is_compiled = is_compiled
-        self._modules = ModuleState(module, arguments)
-        self._writes_arguments = False
-        self._watched: list[tuple[Tensor, int, bool]] = []
-        self.tensors = TensorState()
-
-    def watch(self, arguments: list[Tensor], buffers: list[Tensor]) -> None:
-        """A compiled block's writes show only in the versions."""
-        for buffer in buffers:
-            if is_small(buffer, _SMALL_BUFFER_BYTES):
-                self.tensors.add(buffer)
-        self._watched = [(t, private.version(t), True) for t in arguments]
-        self._watched += [(t, private.version(t), False) for t in buffers]
-
-    def prepare_for_write(self, tensor: Tensor, is_argument: bool) -> bool:
-        """Returns whether a re-run could do without repeating its effect."""
-        if is_argument:  # The tape keeps it as it was.
-            self._writes_arguments = True
-        elif is_small(tensor, MOST_STATE_BYTES):
-            self.tensors.add(tensor)
-        return is_argument or self.tensors.covers(tensor)
-
-    def finish(self) -> bool:
-        """Returns whether the block, which has now run forward, can run again."""
-        watched, self._watched = self._watched, []
-        return all(
-            private.version(tensor) == version
-            or (self._writes_arguments if is_argument else self.tensors.covers(tensor))
-            for tensor, version, is_argument in watched
-        )
-
-    def note_saved(self, checker: Checker, leaf: int, tensor: Tensor) -> None:
-        is_whole = tensor.numel() * tensor.itemsize == tensor.untyped_storage().nbytes()
-        if is_whole and not (tensor.is_meta or tensor.is_quantized or _may_be_unwritten(tensor)):
-            self._checksums[leaf] = checker.storage_checksum(tensor)
-
-    def forget_saved(self, leaf: int) -> None:
-        """It was saved before it was filled, so what was noted of it means nothing."""
-        self._checksums.pop(leaf, None)
-
-    def note_reusable(
-        self, number: int, first_value: int, operands: list[object], result: Any
-    ) -> None:
-        """Its results are the tape's values from `first_value` on. `operands` are checksums."""
-        self._operands[number] = operands
-        self._reusable[number] = first_value, trees.rebuild(result, Tensor, lambda _: _Handed())
-
-    def operands_of(self, number: int) -> list[object] | None:
-        return self._operands.get(number)
-
-    def reuse(self, number: int, handed: dict[int, Tensor], out: Tensor | None) -> Any:
-        """The result of that heavy operation, or None if it has to run."""
-        first_value, outline = self._reusable[number]
-        values = itertools.count(first_value)
-        try:
-            result = trees.rebuild(outline, _Handed, lambda _: handed[next(values)])
-        except KeyError:
-            return None
-        if out is not None:
-            return out.copy_(result)
-        # Compiled code may overwrite what it is given, and a retained graph is re-run again.
-        return trees.rebuild(result, Tensor, storages.copy_view if self._is_compiled else _alias)
+        self.global_state = global_state
+        #: What can be run, each with more of the code around the block than the one before.
+        self.scopes = [function]
+        if module is not None:
+            callers = (module,) if enclosing is None else (module, enclosing)
+            self.scopes += [functools.partial(_until_it_returns, module, c) for c in callers]
+        #: How many tensors forward has saved.
+        self.save_count = 0
 
     def run(
-        self, checker: Checker, tensors: list[Tensor], leaf_count: int
-    ) -> tuple[Repetition, Exception | None]:
-        """Also returns an error, if a saved tensor that was noted has other values now."""
-        if self._writes_arguments:
-            viewers = {t.untyped_storage(): t for t in tensors}
-            copies = {storage: storages.copy_storage(t) for storage, t in viewers.items()}
-            tensors = [storages.view_like(t, copies[t.untyped_storage()]) for t in tensors]
-        args, kwargs = with_tensors(self._arguments, tensors, is_writable=self._writes_arguments)
-        changed: list[str] = []
+        self,
+        tensors: list[Tensor],
+        state: State | None,
+        *,
+        scope: int = 0,
+        is_writable: bool = True,
+        inspect: Callable[[int, Tensor], None] | None = None,
+    ) -> Outcome:
+        """`tensors` are those among the arguments. `inspect` sees each tensor as it is saved."""
+        args, kwargs = with_tensors(self._arguments, tensors, is_writable=is_writable)
+        saves = _Saves(inspect)
 
-        def inspect(leaf: int, tensor: Tensor) -> None:
-            expected = self._checksums.get(leaf)
-            if expected is not None and not checker.compare(
-                expected, checker.storage_checksum(tensor), None
-            ):
-                changed.append(f"{tensor.dtype} {list(tensor.shape)}")
+        @private.eager
+        def run() -> tuple[Any, int]:
+            with state.imposed() if state else contextlib.nullcontext():
+                result = self.scopes[scope](*args, **kwargs)
+            generator = self.global_state.device.generator()
+            return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
 
-        def run() -> Any:
-            with self._modules.imposed(), self.tensors.imposed():
-                return self._function(*args, **kwargs)
+        try:
+            with torch.enable_grad(), saves.collecting():
+                result, drawn = self.global_state.run(run)
+            saved = saves.tensors[:]
+        except (RecoupError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            problem = f"raised {type(error).__name__}: {error}"
+            raise messages.rerun_error(self._title, problem) from error
+        finally:
+            saves.tensors.clear()  # The hooks may live on in a graph that the block has stored.
+        if len(saved) != self.save_count:
+            problem = f"saved {len(saved)} tensors, and forward {self.save_count}"
+            raise messages.rerun_error(self._title, problem)
+        return Outcome(saved, saves.versions, results_in(result), drawn)
 
-        check = inspect if self._checksums else None
-        repetition = repeat(self._title, self._global_state, run, leaf_count, check)
-        if not changed:
-            return repetition, None
-        problem = f"saved other values than forward ({changed[0]})"
-        return repetition, messages.rerun_error(self._title, problem)
+
+class _Saves:
+    def __init__(self, inspect: Callable[[int, Tensor], None] | None) -> None:
+        self.tensors: list[Tensor] = []
+        self.versions: list[int] = []
+        self._inspect = inspect
+
+    def collecting(self) -> AbstractContextManager[Any]:
+        quickly = functools.partial(_engine.collect, self.tensors, self.versions, self._pack)
+        pack = self._pack if self._inspect else quickly
+        return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
+
+    @private.untraced
+    def _pack(self, tensor: Tensor) -> int | None:
+        leaves = subclasses.plain_leaves(tensor)
+        for leaf in leaves:
+            if self._inspect is not None:
+                self._inspect(len(self.tensors), leaf)
+            alias = private.make_alias(Tensor, leaf) if is_strided(leaf) else leaf.detach()
+            self.tensors.append(alias)
+            self.versions.append(private.version(leaf))
+        return len(self.tensors) - 1 if len(leaves) == 1 and leaves[0] is tensor else None
+
+    @private.untraced
+    def _unpack(self, place: int | None) -> Tensor:
+        """For a block that differentiates something in its own forward."""
+        if place is None or place >= len(self.tensors):
+            raise RecoupError("the graph of a re-run block cannot be differentiated")
+        return self.tensors[place]
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    """Autograd gives a result its history, which the tape's own tensor must not get."""
-    return storages.view_like(tensor, tensor)
+def results_in(result: Any) -> list[Tensor]:
+    """The tensors that a block has returned, even as the attributes of an object."""
+    found = subclasses.plain_tensors_in(result)
+    return found or subclasses.plain_tensors_in(getattr(result, "__dict__", None))
 
 
-def _may_be_unwritten(tensor: Tensor) -> bool:
-    """An attention kernel's seed, or the workspace of a kernel such as an LSTM's."""
-    if tensor.dtype == torch.uint8 and tensor.ndim == 1:
-        return True
-    return not tensor.is_floating_point() and tensor.numel() * tensor.itemsize <= _SEED_BYTES
+def _until_it_returns(
+    module: nn.Module, caller: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    def stop(module: nn.Module, inputs: object, result: object) -> None:
+        raise _Returned(result)
+
+    with module.register_forward_hook(stop, prepend=True):
+        try:
+            return caller(*args, **kwargs)
+        except _Returned as returned:
+            return returned.args[0]

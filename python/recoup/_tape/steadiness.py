@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import _engine
 from .._pytorch import private, subclasses, trees
 from .module_state import ModuleState
+from .random_state import is_private_generator
 
 #: A block that is found changed in this many calls in a row is not worth watching for a pause.
 _MOST_CHANGES = 3
@@ -49,6 +50,9 @@ class Snapshot:
     def has_same_weights(self) -> bool:
         return _engine.fingerprint(self._weights) == self._weights_fingerprint
 
+    def holds_generator(self) -> bool:
+        return any(is_private_generator(v) for table in self._tables for v in table.values())
+
     def matrix(self, turn: int) -> Tensor | None:
         """The block's weight matrices in turn. A block swapper overwrites the frozen ones."""
         if not self._matrices:
@@ -72,7 +76,7 @@ class Steadiness:
     def __init__(self) -> None:
         #: Whether its latest taped call left no trace but its results.
         self.is_pure = False
-        #: A re-run of it has given other results than forward.
+        #: A re-run of it has given other results than forward, or would draw other numbers.
         self.is_refuted = False
         self._snapshot: Snapshot | None = None
         self._changes = 0
@@ -83,6 +87,7 @@ class Steadiness:
             self._changes = 0
         elif not self.is_refuted:
             self._snapshot, self._changes = Snapshot(module), self._changes + 1
+            self.is_refuted = self._snapshot.holds_generator()
         return None if self.is_refuted or self._changes >= _MOST_CHANGES else self._snapshot
 
 

@@ -9,15 +9,15 @@ from .steadiness import Steadiness
 
 
 @dataclass(eq=False)
-class Habits:
+class BlockHistory:
     nested_units: sharding.NestedUnits = field(default_factory=sharding.NestedUnits)
     steadiness: Steadiness = field(default_factory=Steadiness)
     #: For each kind of comparison, the step in which the block first needed it.
     first_compared: dict[str, int] = field(default_factory=dict)
-    #: Only running it as PyTorch's checkpoint does brings back what it saves,
+    #: Replays do not give what it saves, so it is always re-run as by PyTorch's checkpoint.
     falls_back: bool = False
-    #: and only with as much around it as this one of `Standby.ways` has.
-    way: int = 0
+    #: The first of `Rerun.scopes` with which such a re-run has worked.
+    scope: int = 0
     #: A call has fallen back for what it did in forward, such as filling a large cache.
     fills_cache: bool = False
     #: The modules, such as `random`, whose global generator it draws from.

@@ -38,7 +38,7 @@ def are_equal(expected: object, found: object) -> bool:
         return torch.equal(expected, found.to(expected.device))
 
 
-class _Verdicts:
+class _Flags:
     """Flags on the device, so that the checksums need not wait for the end.
 
     Comparisons of checksums that are alike share the few kernels that set their flags.
@@ -103,18 +103,18 @@ class _Verdicts:
 
 class _Passes:
     def __init__(self) -> None:
-        self._verdicts: dict[int, dict[torch.device, _Verdicts]] = {}
+        self._pending: dict[int, dict[torch.device, _Flags]] = {}
         self._lock = threading.Lock()  # Each device has a backward thread of its own.
 
     def add(self, comparison: Comparison) -> None:
         number = private.backward_pass()
         with self._lock:
-            if number not in self._verdicts:
-                if len(self._verdicts) > _MOST_PASSES:  # One that has failed never ends.
-                    del self._verdicts[min(self._verdicts)]
-                self._verdicts[number] = collections.defaultdict(_Verdicts)
+            if number not in self._pending:
+                if len(self._pending) > _MOST_PASSES:  # One that has failed never ends.
+                    del self._pending[min(self._pending)]
+                self._pending[number] = collections.defaultdict(_Flags)
                 private.after_backward(lambda: self._read(number))
-            self._verdicts[number][comparison.expected.device].add(comparison)
+            self._pending[number][comparison.expected.device].add(comparison)
 
     @private.untraced
     def read_current(self) -> None:
@@ -122,33 +122,32 @@ class _Passes:
 
     def _read(self, number: int) -> None:
         with self._lock:
-            by_device = self._verdicts.pop(number, {})
-        for verdicts in by_device.values():
-            verdicts.read()
+            by_device = self._pending.pop(number, {})
+        for flags in by_device.values():
+            flags.read()
 
 
 class _Forwards:
     def __init__(self) -> None:
-        self._verdicts: dict[torch.device, _Verdicts] = collections.defaultdict(_Verdicts)
+        self._pending: dict[torch.device, _Flags] = collections.defaultdict(_Flags)
         self._lock = threading.RLock()
 
     def add(self, comparison: Comparison) -> None:
         with self._lock:
-            verdicts = self._verdicts[comparison.expected.device]
-            verdicts.add(comparison)
-            if len(verdicts) > _MOST_UNREAD:
+            flags = self._pending[comparison.expected.device]
+            flags.add(comparison)
+            if len(flags) > _MOST_UNREAD:
                 self.read()
 
     def read(self) -> None:
         with self._lock:
-            for device, verdicts in list(self._verdicts.items()):
-                verdicts.read()
-                del self._verdicts[device]
+            for device, flags in list(self._pending.items()):
+                flags.read()
+                del self._pending[device]
 
 
-_forwards = _Forwards()
-#: Call the first during forward. The second gives all verdicts so far, and waits if there are any.
-compare_before_backward, read_before_backward = _forwards.add, _forwards.read
-_passes = _Passes()
-#: Call the first during backward. The verdict comes before that pass returns, or from the second.
-compare_after_backward, read_in_backward = _passes.add, _passes.read_current
+_forwards, _passes = _Forwards(), _Passes()
+#: Call the first during forward. The second reads all of those so far, and waits if there are any.
+before_backward, read_before_backward = _forwards.add, _forwards.read
+#: Call the first during backward. It is read before that pass returns, or sooner by the second.
+after_backward, read_in_backward = _passes.add, _passes.read_current

@@ -515,6 +515,7 @@ static int note_view(const dispatched *p) {
         int is_foreign = take_truth(CALL(TORCH(is_foreign), viewed));
         info->is_exposed |= is_foreign > 0;
         info->is_adopted |= is_foreign > 0;
+        p->call->changes_state |= is_foreign > 0; /* numpy may have drawn it from a generator */
         info->is_made_here |= is_foreign == 0 && is_new;
         return is_foreign < 0 ? -1 : 0;
     }

@@ -290,6 +290,8 @@ typedef enum recoup_way {
     RECOUP_WAY_CHECKPOINT, /* it holds none of that, and re-runs the call by itself */
 } recoup_way;
 
+#define RECOUP_MAX_SIZES 12
+
 typedef struct recoup_entry {
     void *call;           /* for the callbacks; must stay valid while the tape lives */
     int32_t block, index; /* as in recoup_call */
@@ -297,6 +299,10 @@ typedef struct recoup_entry {
     bool compiled;
     bool can_checkpoint;    /* plans may leave this block's calls to the host */
     recoup_way boldest_way; /* if the plan wants a later way for this call, it gets a tape */
+    /* `key` without the shapes, or 0; and the arguments' sizes, in any unit. Where measuring would
+     * keep the GPU waiting, a step follows the plan of one whose sizes were no smaller. */
+    uint64_t kind;
+    int64_t sizes[RECOUP_MAX_SIZES];
 } recoup_entry;
 
 /* Returns RECOUP_INVALID unless recoup_step_has(client). */

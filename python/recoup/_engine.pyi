@@ -152,6 +152,8 @@ class Call:
         is_opaque: bool,
         can_checkpoint: bool,
         boldest_way: int,
+        kind: int,
+        sizes: list[int],
     ) -> bool: ...
     def add_inputs(
         self,

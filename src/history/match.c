@@ -83,6 +83,25 @@ rc_trace *rc_match_trace(const rc_traces *traces, const rc_beginning *step) {
     return best;
 }
 
+bool rc_covers(const rc_call *traced, const rc_call *call) {
+    bool covers = call->kind && traced->kind == call->kind && rc_same_block(traced, call) &&
+                  traced->accumulating == call->accumulating;
+    for (size_t i = 0; covers && i < RECOUP_MAX_SIZES; i++)
+        covers = traced->sizes[i] >= call->sizes[i];
+    return covers;
+}
+
+const rc_call *rc_match_cover(const rc_traces *traces, const rc_call *call) {
+    const rc_call *best = NULL;
+    for (size_t i = 0; i < traces->count; i++) {
+        const rc_call *first = &traces->at[i]->profile.calls.at[0];
+        if (traces->at[i]->pace.lent_record_seconds > 0 && rc_covers(first, call) &&
+            (!best || first->sizes[0] < best->sizes[0]))
+            best = first;
+    }
+    return best;
+}
+
 /* All of `bytes` but `fixed_bytes` grows. */
 static int64_t grown(int64_t bytes, int64_t fixed_bytes, double growth) {
     if (bytes <= fixed_bytes) return bytes;

@@ -30,4 +30,10 @@ static inline bool rc_same_input(const rc_call *a, const rc_call *b) {
     return a->key == b->key && a->accumulating == b->accumulating;
 }
 
+/* Whether `traced` is like `call`, and none of its arguments is smaller. */
+bool rc_covers(const rc_call *traced, const rc_call *call);
+
+/* The smallest first call that covers `call`, of the traces that lend their plans; or NULL. */
+const rc_call *rc_match_cover(const rc_traces *traces, const rc_call *call);
+
 #endif

@@ -14,9 +14,10 @@ typedef struct rc_date {
 typedef struct rc_pace {
     bool is_known;
     int tried_steps;
-    uint64_t timed_in;     /* a step's number */
-    double usual_seconds;  /* of a step that was planned for the GPU's time alone */
-    double record_seconds; /* as in recoup_request; 0 unless the host sets the pace */
+    uint64_t timed_in;          /* a step's number */
+    double usual_seconds;       /* of a step that was planned for the GPU's time alone */
+    double record_seconds;      /* as in recoup_request; 0 unless the host sets the pace */
+    double lent_record_seconds; /* the same for smaller steps; 0 if they cannot borrow its plan */
 } rc_pace;
 
 typedef struct rc_trace {

@@ -4,6 +4,7 @@
 
 #include "plan/frontier.h"
 #include "plan/policy.h"
+#include "recoup.h"
 
 /* A graph, shared by all calls that do the same on the same sizes, with its options. */
 typedef struct rc_program {
@@ -40,7 +41,8 @@ typedef struct rc_call {
     recoup_call measured;
     rc_program *program; /* a reference */
     double scale;        /* how much larger the call is expected to be than its program */
-    uint64_t client, key;
+    uint64_t client, key, kind;
+    int64_t sizes[RECOUP_MAX_SIZES]; /* as in recoup_entry */
     int32_t witness;
     bool accumulating;
     bool estimated; /* taken from a step of another shape */

@@ -67,12 +67,15 @@ static bool can_go_untaped(const recoup_client *leader) {
            (double)stuck_bytes <= RC_MOST_UNSHEDDABLE_SHARE * (double)step->limit_bytes;
 }
 
-/* Whether calls may go without a tape. A step that is being measured needs them all. */
-static bool is_settled(const recoup_client *client) {
-    const recoup_ledger *ledger = client->ledger;
-    const rc_forecast *forecast = &ledger->step.forecast;
-    return forecast->is_exact && ledger->step.number >= client->measure_until && forecast->trace &&
-           forecast->trace->measurements >= RC_MEASUREMENTS;
+/* What a tape costs this step for each operation. A step that is being measured needs its tapes. */
+static double find_record_seconds(const recoup_client *client) {
+    const rc_step_state *step = &client->ledger->step;
+    const rc_trace *trace = step->forecast.trace;
+    if (!step->forecast.is_exact || count_operations(&step->forecast.profile) < 0) return 0;
+    if (step->is_borrowing && trace->pace.record_seconds == 0)
+        return trace->pace.lent_record_seconds;
+    bool is_measured = step->number < client->measure_until && !step->is_borrowing;
+    return is_measured ? 0 : trace->pace.record_seconds;
 }
 
 static bool is_worth_scaling(const recoup_tape *call) {
@@ -138,8 +141,7 @@ static recoup_status make_plan(const recoup_tape *call) {
     rc_trace *trace = forecast->trace;
     rc_request_for(ledger, &forecast->profile, &forecast->links);
     request->limit_bytes = find_limit_bytes(forecast, call->client);
-    if (is_settled(call->client) && count_operations(&forecast->profile) > 0)
-        request->record_seconds = trace->pace.record_seconds;
+    request->record_seconds = find_record_seconds(call->client);
     if (forecast->is_exact && rc_trace_plan_serves(trace, request, rc_today(ledger))) {
         forecast->plan = trace->plan;
         trace->plan = NULL;
@@ -271,21 +273,46 @@ static recoup_status keep_until_pressed(recoup_tape *call) {
     return status;
 }
 
+/* Measuring a short step takes the host several times as long as running it. So a step of a new
+ * shape passes for a larger one that has been measured, and follows its plan. */
+static recoup_status borrow_plan(recoup_tape *call) {
+    rc_step_state *step = &call->ledger->step;
+    const rc_call *cover = rc_match_cover(&call->ledger->traces, &call->info);
+    if (!cover) return RECOUP_OK;
+    uint64_t own_key = call->info.key;
+    call->info.key = cover->key;
+    step->is_borrowing = true;
+    RC_TRY(forecast_anew(call, true));
+    if (step->is_guarded) {
+        rc_forecast_clear(&step->forecast);
+        call->info.key = own_key;
+        step->is_borrowing = step->is_forecast_over = false;
+        return RECOUP_OK;
+    }
+    step->is_spoiled = true;
+    step->forecast.trace->seen_in = step->number;
+    return RECOUP_OK;
+}
+
 recoup_status rc_forecast_entry(recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     rc_step_state *step = &ledger->step;
     const rc_forecast *forecast = &step->forecast;
     const rc_call *expected = expected_call(call);
+    if (step->is_borrowing && expected && rc_covers(expected, &call->info))
+        call->info.key = expected->key;
     bool is_known = expected && (expected->estimated || rc_same_input(expected, &call->info));
     if (!is_known && (forecast->plan || !call->number)) {
         RC_TRY(forecast_anew(call, true));
+        if (!call->number && !forecast->trace && !step->is_forecast_over) RC_TRY(borrow_plan(call));
         expected = expected_call(call);
         is_known = expected && (expected->estimated || rc_same_input(expected, &call->info));
     }
     step->is_guarded |= !is_known;
-    step->is_measuring |= !is_known || step->number < call->client->measure_until ||
-                          !forecast->is_exact || !forecast->trace ||
-                          forecast->trace->measurements < RC_MEASUREMENTS;
+    step->is_measuring |=
+        !is_known || !forecast->is_exact || !forecast->trace ||
+        (!step->is_borrowing && (step->number < call->client->measure_until ||
+                                 forecast->trace->measurements < RC_MEASUREMENTS));
     if (is_known) return follow_plan(call, expected);
     return keeps_until_pressed(call) ? keep_until_pressed(call) : rc_lean_entry(call);
 }
@@ -295,7 +322,8 @@ static bool went_as_expected(const recoup_tape *call, const rc_call *expected) {
     if (!expected || !tape->is_planned) return false;
     if (tape->is_untaped) return call->info.witness == expected->witness;
     return tape->signature == expected->program->structure && expected->scale == 1 &&
-           rc_graph_hash_sizes(&tape->graph) == expected->program->sizes;
+           (call->ledger->step.is_borrowing ||
+            rc_graph_hash_sizes(&tape->graph) == expected->program->sizes);
 }
 
 /* By how much the value that has grown the most has, if at all. */

@@ -10,6 +10,8 @@
 #include "tape/replay.h"
 #include "tape/watch.h"
 
+#include <string.h>
+
 static recoup_status with_planning_time(recoup_status (*decide)(recoup_tape *), recoup_tape *call) {
     double began_seconds = rc_now_seconds();
     recoup_status status = decide(call);
@@ -89,6 +91,7 @@ recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry
                                    .scale = 1,
                                    .client = client->id,
                                    .key = entry->key + entry->compiled,
+                                   .kind = entry->kind,
                                    .accumulating = client->start.accumulating,
                                    .rule = rule},
                           .number = step->calls.count,
@@ -96,6 +99,7 @@ recoup_status recoup_tape_begin(recoup_client *client, const recoup_entry *entry
                           .boldest_way = entry->boldest_way,
                           .cheapest_at_bytes = -1,
                           .entry_peak_bytes = RC_NO_BYTES};
+    memcpy(call->info.sizes, entry->sizes, sizeof entry->sizes);
     recoup_status status = start_recording(call);
     if (status != RECOUP_OK) {
         rc_forecast_clear(&step->forecast);

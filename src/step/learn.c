@@ -73,6 +73,7 @@ static recoup_status add_trace(recoup_ledger *ledger) {
     *trace = (rc_trace){.profile.lead_in_bytes = step->lead_in_bytes,
                         .measurements = 1,
                         .seen_in = step->number,
+                        .pace.timed_in = step->number,
                         .held_bytes = step->held_bytes,
                         .lasting_bytes = step->meter.level_bytes,
                         .loss_bytes = step->loss_bytes,

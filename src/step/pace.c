@@ -1,7 +1,10 @@
 /* A step is first timed as it was planned for the GPU. Each call begins with work of the host that
  * launches no kernel. If time passes on the GPU meanwhile, it had nothing left to do, and a tape
  * may cost more than its replays save. The step is then planned again with that cost, and timed
- * again. The faster of the two plans stays. */
+ * again. The faster of the two plans stays.
+ *
+ * A step that is being measured is timed too. If it keeps the GPU waiting, so would any smaller
+ * one, and those borrow its plan. */
 #include "step/pace.h"
 
 /* A busy GPU takes less than this from one event to the next. */
@@ -34,17 +37,14 @@ static void begin_timing(recoup_ledger *ledger) {
     rc_clock_reset(laps->clock);
     laps->step_number = ledger->step.number;
     laps->preparations.count = 0;
-    laps->op_count = 0;
 }
 
 void rc_pace_enter(const recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
-    const rc_forecast *forecast = &ledger->step.forecast;
-    if (!is_settled(&ledger->step) || forecast->trace->pace.is_known) return;
+    if (is_settled(&ledger->step) && ledger->step.forecast.trace->pace.is_known) return;
     if (!is_timed(ledger) && rc_block_of(call)->can_checkpoint) begin_timing(ledger);
-    if (is_timed(ledger) &&
-        RC_PUSH(ledger->laps.preparations, (rc_interval){mark(ledger), RC_NO_MARK}))
-        ledger->laps.op_count += forecast->profile.calls.at[call->number].program->graph.op_count;
+    if (is_timed(ledger))
+        (void)RC_PUSH(ledger->laps.preparations, (rc_interval){mark(ledger), RC_NO_MARK});
 }
 
 void rc_pace_prepared(const recoup_tape *call) {
@@ -54,9 +54,20 @@ void rc_pace_prepared(const recoup_tape *call) {
 }
 
 void rc_pace_end_step(recoup_ledger *ledger) {
-    if (!is_timed(ledger) || !is_settled(&ledger->step) || !ledger->laps.preparations.count) return;
-    ledger->step.forecast.trace->pace.timed_in = ledger->step.number;
-    ledger->laps.end = mark(ledger);
+    const rc_step_state *step = &ledger->step;
+    rc_laps *laps = &ledger->laps;
+    if (!is_timed(ledger) || !laps->preparations.count) return;
+    laps->op_count = 0;
+    for (size_t i = 0; i < step->calls.count; i++)
+        if (step->calls.at[i]->info.program)
+            laps->op_count += step->calls.at[i]->info.program->graph.op_count;
+    laps->is_settled = is_settled(step);
+    const rc_forecast *forecast = &step->forecast;
+    laps->has_recomputed =
+        step->is_borrowing && forecast->plan && !forecast->plan->keeps_everything;
+    if ((laps->is_settled || laps->has_recomputed) && forecast->trace)
+        forecast->trace->pace.timed_in = step->number;
+    laps->end = mark(ledger);
 }
 
 static bool is_host_bound(const rc_laps *laps, double step_seconds) {
@@ -72,9 +83,14 @@ static bool is_host_bound(const rc_laps *laps, double step_seconds) {
 }
 
 static void judge(rc_pace *pace, const rc_laps *laps, double seconds) {
-    if (pace->record_seconds == 0) {
-        /* Charging a tape with all of the step keeps it for the calls that need it to fit. */
-        pace->record_seconds = is_host_bound(laps, seconds) ? seconds / laps->op_count : 0;
+    /* Charging a tape with all of the step keeps it for the calls that need it to fit. */
+    double record_seconds = is_host_bound(laps, seconds) ? seconds / laps->op_count : 0;
+    if (!laps->is_settled) {
+        /* A borrowed plan that keeps the GPU busy with re-runs is slower than a step's own. */
+        if (!laps->has_recomputed || record_seconds == 0)
+            pace->lent_record_seconds = record_seconds;
+    } else if (pace->record_seconds == 0) {
+        pace->record_seconds = pace->lent_record_seconds = record_seconds;
         pace->usual_seconds = seconds;
         pace->is_known = pace->record_seconds == 0;
     } else if (seconds < pace->usual_seconds) {

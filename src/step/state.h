@@ -140,6 +140,7 @@ typedef struct rc_step_state {
     int passes;                /* calls of its models */
     int scaled_plans;
     bool is_unlike_any;    /* trace, so there is no use in looking again */
+    bool is_borrowing;     /* it follows the plan of a larger step, and is not measured */
     bool is_forecast_over; /* its limit, so it runs lean */
 
     /* See guard.c. Without a budget the first two are INT64_MAX, and for "min" the limit is 0. */
@@ -165,6 +166,8 @@ typedef struct rc_laps {
     rc_intervals preparations; /* of each call */
     double op_count;           /* of those calls */
     int32_t end;
+    bool is_settled;     /* the step followed a plan of its own */
+    bool has_recomputed; /* by a plan that it borrowed */
 } rc_laps;
 
 struct recoup_ledger {

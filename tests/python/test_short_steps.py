@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -329,3 +331,54 @@ def test_an_unusual_step_may_follow_settled_ones(way, change, ways):
 
     assert_trains_alike(plain(), SETTINGS[way], loss_of)
     assert way in ways
+
+
+@both_ways
+def test_a_smaller_shape_borrows_the_plan_of_a_larger_one(way, ways):
+    def loss_of(model, step):
+        return model.loss(tokens=TOKENS - 8 * max(step - 1, 0))
+
+    assert_trains_alike(plain(), SETTINGS[way], loss_of)
+    assert ways[-4 * DEPTH :] == [way] * 4 * DEPTH
+
+
+def test_a_larger_shape_is_measured_and_holds_the_budget(ways):
+    model, budget_bytes = checkpointed(), 36 * INPUT_BYTES
+    apply(model, budget=f"+{budget_bytes}B")
+    for eighths in (4, 5, 3, 2, 8, 7, 6):
+        loss = functools.partial(model.loss, tokens=TOKENS * eighths // 8)
+        ways.clear()
+        assert peak_of(lambda loss=loss: loss().backward()) <= budget_bytes
+        assert eighths != 8 or set(ways) == {Way.TAPE}
+        model.zero_grad()
+    assert Way.TAPE not in ways
+
+
+@both_ways
+def test_a_block_that_draws_from_pythons_generator_draws_once(way, ways):
+    class Jittering(nn.Module):
+        def forward(self, x):
+            return x * random.random()
+
+    def prepare(model):
+        random.seed(0)
+        model.blocks[1].extra = Jittering()
+
+    assert_trains_alike(plain(), SETTINGS[way], prepare=prepare)
+    assert ways[-DEPTH:] == [way] * DEPTH
+
+
+@pytest.mark.parametrize("kind", ["torch", "numpy"])
+def test_a_block_with_a_generator_of_its_own_keeps_its_tape(kind, ways):
+    def prepare(model):
+        ours, theirs = torch.Generator("cuda").manual_seed(0), np.random.default_rng(0)
+
+        def add_noise(_, args):
+            if kind == "torch":
+                return args[0] + torch.rand(WIDTH, device="cuda", generator=ours)
+            return args[0] + torch.from_numpy(theirs.random(WIDTH, np.float32)).cuda()
+
+        model.blocks[1].extra.register_forward_pre_hook(add_noise)
+
+    assert_trains_alike(plain(), SETTINGS[Way.CHECKPOINT], prepare=prepare)
+    assert ways[-DEPTH:][:2] == [Way.CHECKPOINT, Way.TAPE]

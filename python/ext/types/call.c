@@ -8,7 +8,7 @@
 #include <structmember.h>
 
 /* begin(client, verdicts, block=, index=, key=, surroundings=, is_opaque=, can_checkpoint=,
- * boldest_way=) returns False if the client's step has just ended. */
+ * boldest_way=, kind=, sizes=) returns False if the client's step has just ended. */
 static PyObject *begin(PyObject *object, PyObject *args, PyObject *kwargs) {
     static char *names[] = {"",
                             "",
@@ -19,23 +19,32 @@ static PyObject *begin(PyObject *object, PyObject *args, PyObject *kwargs) {
                             "is_opaque",
                             "can_checkpoint",
                             "boldest_way",
+                            "kind",
+                            "sizes",
                             NULL};
     Call *self = (Call *)object;
     Client *client = NULL;
     recoup_entry entry = {.call = self};
     unsigned long long key = 0;
     unsigned long long surroundings = 0;
+    unsigned long long kind = 0;
+    PyObject *sizes = NULL;
     int is_opaque = 0;
     int can_checkpoint = 0;
     int boldest_way = 0;
     PyObject *verdicts = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OiiKKppi", names, binding.Client, &client,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!OiiKKppiKO!", names, binding.Client, &client,
                                      &verdicts, &entry.block, &entry.index, &key, &surroundings,
-                                     &is_opaque, &can_checkpoint, &boldest_way))
+                                     &is_opaque, &can_checkpoint, &boldest_way, &kind, &PyList_Type,
+                                     &sizes))
         return NULL;
     if (self->ledger || (verdicts != Py_None && !PyDict_Check(verdicts)))
         return PyErr_Format(PyExc_TypeError, "a call begins once, with a dict of verdicts or None");
+    for (Py_ssize_t i = 0; i < PyList_Size(sizes); i++)
+        entry.sizes[RC_MIN(i, RECOUP_MAX_SIZES - 1)] += PyLong_AsLongLong(PyList_GetItem(sizes, i));
+    if (PyErr_Occurred()) return NULL;
     entry.key = key;
+    entry.kind = kind;
     entry.compiled = is_opaque;
     entry.can_checkpoint = can_checkpoint;
     entry.boldest_way = (recoup_way)boldest_way;

@@ -85,9 +85,9 @@ def torch_sources(device_generator: torch.Generator | None) -> list[_Source]:
     ]
 
 
-def python_sources() -> list[_Source]:
-    sources = [_Source("random", _python_state, random.setstate)]
-    if (module := sys.modules.get("numpy.random")) is not None:
+def python_sources(modules: frozenset[str] = MODULES) -> list[_Source]:
+    sources = [_Source("random", _python_state, random.setstate)] if "random" in modules else []
+    if "numpy.random" in modules and (module := sys.modules.get("numpy.random")) is not None:
         get = functools.partial(_numpy_state, module)
         sources.append(_Source("numpy.random", get, module.set_state))
     return sources

@@ -165,7 +165,10 @@ class Recorder:
             call.snapshot.state = ModuleState(module, None)
         parameters, buffers = self._state_to_follow(call)
         if (can_rerun or self._vote.binds) and (call.may_rerun or may_fall_back):
-            sources = random_state.torch_sources(device.generator()) + random_state.python_sources()
+            # Reading a generator of Python's is slow, and taped calls have shown which are used.
+            modules = random_state.MODULES if call.way == Way.TAPE else self._history.draws_from
+            sources = random_state.torch_sources(device.generator())
+            sources += random_state.python_sources(modules)
             drawn = random_state.RandomState(sources)
             slots = without_tensors(arguments)
             state = GlobalState(device, self._contexts, drawn)
@@ -233,7 +236,9 @@ class Recorder:
         module, device, history = self._module(), call.device, self._history
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         surroundings = hash((self._kind, call.modes, is_deterministic, device.tunes_convolutions()))
-        key = hash(
+        flat = [t for t in tensors if not t.is_nested]
+        shapes = [t.shape for t in flat]
+        kind = hash(
             (
                 surroundings,
                 private.has_function_modes(),
@@ -242,9 +247,12 @@ class Recorder:
                 call.streamed is not None and call.streamed.sends_gradients,
                 module is not None and module.training,
                 torch.is_autocast_enabled(device.autocast_type),
-                *[(t.shape, t.dtype, t.requires_grad) for t in tensors if not t.is_nested],
+                # Attention's scores may grow with the square, so another batch is another kind.
+                shapes[0][0] if shapes and len(shapes[0]) > 2 else None,
+                *[(t.dtype, t.requires_grad, t.ndim) for t in flat],
             )
         )
+        key = hash((kind, *shapes))
         snapshot = call.snapshot
         while not call.begin(
             next(clients),
@@ -256,6 +264,8 @@ class Recorder:
             is_opaque=is_opaque,
             can_checkpoint=snapshot is not None and history.steadiness.is_pure,
             boldest_way=Way.TAPE if snapshot is None or call.verifies else snapshot.way,
+            kind=0 if snapshot is None else kind,
+            sizes=[] if snapshot is None else [shape.numel() for shape in shapes],
         ):
             pass
         call.notes = origins.notes_for(

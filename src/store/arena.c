@@ -1,6 +1,7 @@
 #include "store/arena.h"
 
 #include "base/error.h"
+#include "store/host_memory.h"
 
 #include <assert.h>
 
@@ -22,8 +23,7 @@ static void pin(void *argument) {
     rc_slab *slab = argument;
     rc_arena *arena = slab->arena;
     if (atomic_load(&arena->is_refused) || rc_cuda_enter_aside(arena->cuda) != RECOUP_OK) return;
-    if (rc_cuda_may_pin(arena->cuda, slab->bytes) &&
-        arena->cuda->cuMemHostRegister(slab->data, slab->bytes, 0) == RC_CUDA_SUCCESS) {
+    if (rc_pin(arena->cuda, RC_PIN_IN_PLACE, slab->bytes, &slab->data) == RECOUP_OK) {
         atomic_fetch_add(&arena->pinned_bytes, slab->bytes);
         atomic_store(&slab->is_pinned, true);
     } else {
@@ -37,10 +37,10 @@ static void unpin(void *argument) {
     rc_arena *arena = slab->arena;
     bool entered = rc_cuda_enter_aside(arena->cuda) == RECOUP_OK;
     for (int direction = 0; direction < RC_DIRECTIONS; direction++)
-        rc_cuda_drain(arena->cuda, arena->streams[direction]);
+        rc_cuda_drain(arena->cuda, arena->stagings[direction].stream);
     if (!entered && !rc_cuda_try_enter(arena->cuda)) return;
     if (atomic_exchange(&slab->is_pinned, false)) {
-        (void)arena->cuda->cuMemHostUnregister(slab->data);
+        rc_unpin(arena->cuda, RC_PIN_IN_PLACE, slab->data);
         atomic_fetch_sub(&arena->pinned_bytes, slab->bytes);
     }
     rc_cuda_leave(arena->cuda);
@@ -54,11 +54,11 @@ static void unmap(void *argument) {
 
 /* --- On the caller's ------------------------------------------------------------------------- */
 
-recoup_status rc_arena_init(rc_arena *arena, const rc_cuda *cuda, const rc_stream *streams,
+recoup_status rc_arena_init(rc_arena *arena, const rc_cuda *cuda, const rc_staging *stagings,
                             size_t limit_bytes) {
     size_t slab_bytes = rc_round_down(limit_bytes / LEAST_SLABS, LEAST_SLAB_BYTES);
     arena->cuda = cuda;
-    arena->streams = streams;
+    arena->stagings = stagings;
     arena->limit_bytes = limit_bytes;
     arena->slab_bytes = RC_MIN(RC_MAX(slab_bytes, LEAST_SLAB_BYTES), MOST_SLAB_BYTES);
     arena->pinnable_count = SIZE_MAX;

@@ -4,15 +4,15 @@
 #ifndef RC_ARENA_H
 #define RC_ARENA_H
 
-#include "store/driver.h"
 #include "store/space.h"
+#include "store/staging.h"
 #include "store/worker.h"
 
 typedef struct rc_slab rc_slab;
 
 typedef struct rc_arena {
     const rc_cuda *cuda;
-    const rc_stream *streams; /* one for each direction; every copy of a slab ends on them */
+    const rc_staging *stagings; /* for each direction; every copy of a slab ends on its stream */
     size_t limit_bytes, slab_bytes;
     rc_space space;
     RC_LIST(rc_slab *) slabs; /* slab i begins at offset i * slab_bytes */
@@ -31,8 +31,8 @@ typedef struct rc_stretch {
     bool is_pinned;
 } rc_stretch;
 
-/* `arena` is all zero. `cuda` and `streams` outlive it. */
-recoup_status rc_arena_init(rc_arena *arena, const rc_cuda *cuda, const rc_stream *streams,
+/* `arena` is all zero. `cuda` and `stagings` outlive it. */
+recoup_status rc_arena_init(rc_arena *arena, const rc_cuda *cuda, const rc_staging *stagings,
                             size_t limit_bytes);
 
 /* Waits for the thread and the copies. Accepts one that is all zero or failed to start. */

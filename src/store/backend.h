@@ -3,6 +3,7 @@
 #ifndef RC_BACKEND_H
 #define RC_BACKEND_H
 
+#include "base/memory.h"
 #include "os/os.h"
 #include "store/link.h"
 #include "store/tier.h"
@@ -64,6 +65,25 @@ void rc_tier_init(recoup_tier *tier, const rc_backend *backend, size_t granule_b
 static inline size_t rc_round_down(size_t bytes, size_t unit) { return bytes - (bytes % unit); }
 static inline size_t rc_round_up(size_t bytes, size_t unit) {
     return rc_round_down(bytes + unit - 1, unit);
+}
+
+/* Large copies go in pieces. So that a piece of a file is whole pages, they are counted from the
+ * start of the first page, which may be `lead_bytes` before the first byte that is wanted. */
+typedef struct rc_piece {
+    size_t at;                /* where the piece begins, counted in that way */
+    size_t skip_bytes, bytes; /* the part of it that is wanted */
+    size_t start;             /* how many wanted bytes come before that part */
+} rc_piece;
+
+static inline size_t rc_piece_count(size_t lead_bytes, size_t bytes, size_t unit) {
+    return (lead_bytes + bytes + unit - 1) / unit;
+}
+
+static inline rc_piece rc_piece_of(size_t lead_bytes, size_t bytes, size_t unit, size_t index) {
+    size_t at = index * unit;
+    size_t skip_bytes = index ? 0 : lead_bytes;
+    return (rc_piece){at, skip_bytes, RC_MIN(lead_bytes + bytes - at, unit) - skip_bytes,
+                      at + skip_bytes - lead_bytes};
 }
 
 #endif

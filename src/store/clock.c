@@ -31,11 +31,8 @@ recoup_status rc_clock_new(int device, rc_clock **clock) {
 
 void rc_clock_free(rc_clock *clock) {
     if (!clock) return;
-    if (rc_cuda_try_enter(&clock->cuda)) {
-        for (size_t i = 0; i < clock->marks.capacity; i++)
-            rc_cuda_free_event(&clock->cuda, clock->marks.at[i].event);
-        rc_cuda_leave(&clock->cuda);
-    }
+    for (size_t i = 0; i < clock->marks.capacity; i++)
+        rc_cuda_free_event_outside(&clock->cuda, clock->marks.at[i].event);
     rc_cuda_close(&clock->cuda);
     rc_free(clock->marks.at);
     rc_free(clock);
@@ -43,10 +40,7 @@ void rc_clock_free(rc_clock *clock) {
 
 static bool record(const rc_cuda *cuda, rc_event *event, rc_stream stream) {
     if (!rc_cuda_try_enter(cuda)) return false;
-    bool recorded = rc_cuda_need_event(cuda, event, RC_CU_EVENT_DEFAULT) == RECOUP_OK &&
-                    cuda->cuEventRecord(*event, stream) == RC_CUDA_SUCCESS;
-    rc_cuda_leave(cuda);
-    return recorded;
+    return rc_cuda_leave_with(cuda, rc_cuda_record(cuda, event, RC_TO_TIME, stream)) == RECOUP_OK;
 }
 
 int32_t rc_clock_mark(rc_clock *clock, void *stream) {

@@ -47,7 +47,7 @@ static recoup_status find_device(rc_cuda *cuda, int ordinal) {
     return RC_CUDA(cuda, cuDeviceGet, &cuda->device, ordinal);
 }
 
-static bool read_video_memory(const rc_cuda *cuda, rc_video_memory *memory) {
+bool rc_cuda_read_video_memory(const rc_cuda *cuda, rc_video_memory *memory) {
     if (!rc_os_has_video_budgets) return false;
     rc_result (*get_luid)(char *luid, unsigned *node_mask, int device) =
         rc_os_find_symbol(cuda->library, "cuDeviceGetLuid");
@@ -60,14 +60,7 @@ static bool read_video_memory(const rc_cuda *cuda, rc_video_memory *memory) {
 bool rc_cuda_video_memory(int ordinal, rc_video_memory *memory) {
     rc_cuda cuda;
     return rc_os_has_video_budgets && find_device(&cuda, ordinal) == RECOUP_OK &&
-           read_video_memory(&cuda, memory);
-}
-
-/* The last tenth is for data loaders, and for the driver itself. */
-bool rc_cuda_may_pin(const rc_cuda *cuda, size_t bytes) {
-    rc_video_memory memory;
-    return !read_video_memory(cuda, &memory) || !memory.in_ram.budget_bytes ||
-           memory.in_ram.used_bytes + bytes <= memory.in_ram.budget_bytes / 10 * 9;
+           rc_cuda_read_video_memory(&cuda, memory);
 }
 
 recoup_status rc_cuda_open(rc_cuda *cuda, int ordinal) {
@@ -126,29 +119,33 @@ void rc_cuda_drain(const rc_cuda *cuda, rc_stream stream) {
     }
 }
 
-recoup_status rc_cuda_need_event(const rc_cuda *cuda, rc_event *event, unsigned flags) {
-    if (*event) return RECOUP_OK;
+recoup_status rc_cuda_record(const rc_cuda *cuda, rc_event *event, rc_event_use use,
+                             rc_stream stream) {
+    if (*event) return RC_CUDA(cuda, cuEventRecord, *event, stream);
     rc_event made = NULL;
-    RC_TRY(RC_CUDA(cuda, cuEventCreate, &made, flags));
-    *event = made;
-    return RECOUP_OK;
+    RC_TRY(RC_CUDA(cuda, cuEventCreate, &made, use));
+    recoup_status status = RC_CUDA(cuda, cuEventRecord, made, stream);
+    if (status == RECOUP_OK)
+        *event = made;
+    else
+        rc_cuda_free_event(cuda, made);
+    return status;
 }
 
 void rc_cuda_free_event(const rc_cuda *cuda, rc_event event) {
     if (event) (void)cuda->cuEventDestroy(event);
 }
 
-void rc_cuda_free_stream(const rc_cuda *cuda, rc_stream stream) {
-    if (!stream) return;
-    /* Destroying a stream does not wait for its copies, whose pinned memory is freed next. */
-    rc_cuda_drain(cuda, stream);
-    (void)cuda->cuStreamDestroy(stream);
+void rc_cuda_free_event_outside(const rc_cuda *cuda, rc_event event) {
+    if (!event || !rc_cuda_try_enter(cuda)) return;
+    rc_cuda_free_event(cuda, event);
+    rc_cuda_leave(cuda);
 }
 
 recoup_status rc_cuda_follow(const rc_cuda *cuda, rc_stream stream, rc_stream other,
-                             rc_event event) {
-    RC_TRY(RC_CUDA(cuda, cuEventRecord, event, other));
-    return RC_CUDA(cuda, cuStreamWaitEvent, stream, event, 0);
+                             rc_event *event) {
+    RC_TRY(rc_cuda_record(cuda, event, RC_TO_ORDER, other));
+    return RC_CUDA(cuda, cuStreamWaitEvent, stream, *event, 0);
 }
 
 recoup_status rc_cuda_copy(const rc_cuda *cuda, rc_direction direction, void *host, void *device,

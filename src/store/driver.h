@@ -69,15 +69,21 @@ recoup_status rc_cuda_open(rc_cuda *cuda, int ordinal);
 /* Accepts one that is all zero or failed to open. */
 void rc_cuda_close(rc_cuda *cuda);
 
-/* False where the system gives the device no budget. It makes no context. */
+/* False where the system gives the device no budget. The first makes no context. */
 bool rc_cuda_video_memory(int ordinal, rc_video_memory *memory);
-
-/* Ask before pinning much. On Windows it is not safe to go on until the driver refuses. */
-bool rc_cuda_may_pin(const rc_cuda *cuda, size_t bytes);
+bool rc_cuda_read_video_memory(const rc_cuda *cuda, rc_video_memory *memory);
 
 /* Makes the context current on this thread; leaving restores what was current before. */
 recoup_status rc_cuda_enter(const rc_cuda *cuda);
 void rc_cuda_leave(const rc_cuda *cuda);
+
+/* Evaluates `call` between entering and leaving, and yields its status. */
+#define RC_IN_CONTEXT(cuda, call)                                                                  \
+    (rc_cuda_enter(cuda) == RECOUP_OK ? rc_cuda_leave_with((cuda), (call)) : RECOUP_DEVICE)
+static inline recoup_status rc_cuda_leave_with(const rc_cuda *cuda, recoup_status status) {
+    rc_cuda_leave(cuda);
+    return status;
+}
 
 /* Enters on a thread of the library's own. Otherwise its waiting and pinning would break a CUDA
  * graph that the program is capturing meanwhile. */
@@ -94,18 +100,28 @@ recoup_status rc_cuda_check(const rc_cuda *cuda, const char *name, rc_result res
  * dead and runs nothing at all. Needs no current context, and leaves the noted error alone. */
 void rc_cuda_drain(const rc_cuda *cuda, rc_stream stream);
 
+/* Accepts NULL, and enters by itself. */
+void rc_cuda_free_event_outside(const rc_cuda *cuda, rc_event event);
+
 /* The rest need the context to be current. */
 
-/* Creates `*event` unless it exists. */
-recoup_status rc_cuda_need_event(const rc_cuda *cuda, rc_event *event, unsigned flags);
+/* What an event is for, as the driver's flags. */
+typedef enum rc_event_use {
+    RC_TO_TIME = RC_CU_EVENT_DEFAULT,
+    RC_TO_ORDER = RC_CU_EVENT_DISABLE_TIMING,
+    RC_TO_SLEEP_ON = RC_CU_EVENT_DISABLE_TIMING | RC_CU_EVENT_BLOCKING_SYNC,
+} rc_event_use;
 
-/* Both accept NULL. */
+/* Makes the event if need be. So one that exists has been recorded, and can be waited for. */
+recoup_status rc_cuda_record(const rc_cuda *cuda, rc_event *event, rc_event_use use,
+                             rc_stream stream);
+
+/* Accepts NULL. */
 void rc_cuda_free_event(const rc_cuda *cuda, rc_event event);
-void rc_cuda_free_stream(const rc_cuda *cuda, rc_stream stream);
 
-/* Has `stream` wait for the work queued on `other` so far. `event` is free again at once. */
+/* Has `stream` wait for the work queued on `other` so far. `*event` is free again at once. */
 recoup_status rc_cuda_follow(const rc_cuda *cuda, rc_stream stream, rc_stream other,
-                             rc_event event);
+                             rc_event *event);
 
 /* Queues a copy between pinned memory and the device. */
 recoup_status rc_cuda_copy(const rc_cuda *cuda, rc_direction direction, void *host, void *device,

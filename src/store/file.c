@@ -1,91 +1,120 @@
 #include "store/file.h"
 
-#include "base/error.h"
-
 #include <errno.h>
-#include <string.h>
+#include <stdio.h>
 
 /* The most that one system call moves. It bounds the time that halting takes and, without direct
  * I/O, what a transfer holds in the page cache. */
 enum { STEP_BYTES = 8 * 1024 * 1024 };
 
-struct rc_file {
-    rc_os_file handle;
-    char *folder;
-    size_t available_bytes;
-    atomic_size_t limit_bytes;
-    atomic_bool buffered, halted;
-};
+static recoup_status fail(const rc_file *file, const char *action, int error) {
+    return rc_fail(RECOUP_IO, "cannot %s %s: %s", action, file->title,
+                   error ? rc_os_describe(error) : "the file has been cut short");
+}
 
-static recoup_status fail_with_errno(recoup_status status, const char *action, const char *folder,
-                                     int error) {
-    return rc_fail(status, "cannot %s the offload folder '%s': %s", action, folder,
-                   rc_os_describe(error));
+static recoup_status fail_to_write(const rc_file *file, int error) {
+    recoup_status status = fail(file, "write to", error ? error : EIO);
+    return rc_os_is_full(error) ? RECOUP_FULL : status;
+}
+
+recoup_status rc_file_changed(const rc_file *file, const char *what, size_t bytes) {
+    return rc_fail(RECOUP_IO,
+                   "%s of %zu bytes came back changed from %s (its checksum differs); %sthe drive "
+                   "may be failing",
+                   what, bytes, file->title,
+                   file->is_checkpoint ? "the file has been overwritten, or " : "");
 }
 
 /* --- Opening --------------------------------------------------------------------------------- */
 
-static recoup_status check_folder(const char *folder) {
-    int error = -rc_os_check_folder(folder);
-    if (error == ENOENT)
-        return rc_fail(RECOUP_IO, "the offload folder '%s' does not exist; create it first",
-                       folder);
-    if (error == ENOTDIR)
-        return rc_fail(RECOUP_IO, "the offload folder '%s' is not a directory", folder);
-    if (error == EROFS)
-        return rc_fail(RECOUP_IO, "the offload folder '%s' is read-only; choose a writable one",
-                       folder);
-    return error ? fail_with_errno(RECOUP_IO, "use", folder, error) : RECOUP_OK;
-}
-
-static recoup_status open_in_folder(rc_file *file) {
-    int error = -rc_os_create(&file->handle, file->folder);
-    if (error) return fail_with_errno(RECOUP_IO, "create a file in", file->folder, error);
-    int64_t bytes = rc_os_available_bytes(&file->handle, file->folder);
-    if (bytes < 0)
-        return fail_with_errno(RECOUP_IO, "find the free space of", file->folder, (int)-bytes);
-    file->available_bytes = (size_t)bytes;
-    return RECOUP_OK;
-}
-
 static void fall_back_to_buffered(rc_file *file) {
     (void)rc_os_set_direct(&file->handle, false);
     rc_os_drop_cache(&file->handle);
-    atomic_store(&file->buffered, true);
+    file->mode = RC_FILE_BUFFERED;
 }
 
-recoup_status rc_file_new(const char *folder, rc_file **file) {
+static recoup_status create(rc_file *file, const char *folder) {
+    int error = -rc_os_check_folder(folder);
+    if (error == ENOENT)
+        return rc_fail(RECOUP_IO, "%s does not exist; create it first", file->title);
+    if (error == ENOTDIR) return rc_fail(RECOUP_IO, "%s is not a directory", file->title);
+    if (error == EROFS)
+        return rc_fail(RECOUP_IO, "%s is read-only; choose a writable one", file->title);
+    if (error) return fail(file, "use", error);
+    error = -rc_os_create(&file->handle, folder);
+    if (error) return fail(file, "create a file in", error);
+    int64_t bytes = rc_os_available_bytes(&file->handle, folder);
+    if (bytes < 0) return fail(file, "find the free space of", (int)-bytes);
+    file->available_bytes = (size_t)bytes;
+    if (rc_os_set_direct(&file->handle, true) < 0) fall_back_to_buffered(file);
+    return rc_space_add(&file->space, (rc_extent){.bytes = SIZE_MAX});
+}
+
+static recoup_status reopen(rc_file *file, int descriptor) {
+    file->mode = RC_FILE_CACHED;
+    int error = -rc_os_reopen(&file->handle, descriptor);
+    return error ? fail(file, "read from", error) : RECOUP_OK;
+}
+
+/* With a descriptor, `path` is a checkpoint, and otherwise a folder. */
+static recoup_status new_file(const char *path, const int *descriptor, rc_file **file) {
     *file = NULL;
-    RC_TRY(check_folder(folder));
     rc_file *made = NULL;
     if (!RC_NEW(made, 1)) return rc_no_memory();
+    made->references = 1;
     made->handle.handle = -1;
-    atomic_init(&made->limit_bytes, SIZE_MAX);
-    made->folder = rc_duplicate(folder, strlen(folder) + 1, 1);
-
-    recoup_status status = made->folder ? open_in_folder(made) : rc_no_memory();
-    if (status != RECOUP_OK) {
-        rc_file_free(made);
-        return status;
-    }
-    if (rc_os_set_direct(&made->handle, true) < 0) fall_back_to_buffered(made);
-    *file = made;
-    return RECOUP_OK;
+    made->is_checkpoint = descriptor != NULL;
+    made->limit_bytes = SIZE_MAX;
+    (void)snprintf(made->title, sizeof made->title, "the %s '%s'",
+                   descriptor ? "checkpoint" : "offload folder", path);
+    recoup_status status = descriptor ? reopen(made, *descriptor) : create(made, path);
+    if (status == RECOUP_OK)
+        *file = made;
+    else
+        recoup_weight_file_free(made);
+    return status;
 }
 
-void rc_file_free(rc_file *file) {
-    if (!file) return;
+recoup_status recoup_weight_file_new(const char *folder, rc_file **file) {
+    return new_file(folder, NULL, file);
+}
+
+recoup_status recoup_weight_file_open(int descriptor, const char *path, rc_file **file) {
+    return new_file(path, &descriptor, file);
+}
+
+void recoup_weight_file_free(rc_file *file) {
+    if (!file || atomic_fetch_sub(&file->references, 1) != 1) return;
     rc_os_close(&file->handle);
-    rc_free(file->folder);
+    rc_space_clear(&file->space);
     rc_free(file);
 }
 
-rc_os_file *rc_file_handle(rc_file *file) { return &file->handle; }
-const char *rc_file_folder(const rc_file *file) { return file->folder; }
-size_t rc_file_available_bytes(const rc_file *file) { return file->available_bytes; }
-size_t rc_file_limit_bytes(const rc_file *file) { return atomic_load(&file->limit_bytes); }
-bool rc_file_is_buffered(const rc_file *file) { return atomic_load(&file->buffered); }
-void rc_file_set_halted(rc_file *file, bool halted) { atomic_store(&file->halted, halted); }
+/* --- Room for homes -------------------------------------------------------------------------- */
+
+recoup_status rc_file_take(rc_file *file, size_t bytes, bool is_writable, rc_extent *extent) {
+    if (file->is_checkpoint) return rc_fail(RECOUP_INVALID, "%s is only to be read", file->title);
+    rc_mutex_lock(&file->space_lock);
+    recoup_status status = is_writable && file->space.taken_count && file->mode != RC_FILE_CACHED
+                               ? rc_fail(RECOUP_INVALID, "writable homes need a file of their own")
+                               : rc_space_take_whole(&file->space, bytes, extent);
+    rc_mutex_unlock(&file->space_lock);
+    if (status != RECOUP_OK || !is_writable) return status;
+    file->mode = RC_FILE_CACHED;
+    int error = -rc_os_set_direct(&file->handle, false);
+    if (!error) error = -rc_os_reserve(&file->handle, extent->offset, bytes);
+    if (!error) return RECOUP_OK;
+    rc_file_give(file, *extent);
+    return fail_to_write(file, error);
+}
+
+/* A forked child has closed the file, and so cannot take the room from its parent. */
+void rc_file_give(rc_file *file, rc_extent extent) {
+    rc_os_give_back(&file->handle, extent.offset, extent.bytes);
+    rc_mutex_lock(&file->space_lock);
+    rc_space_give_whole(&file->space, extent);
+    rc_mutex_unlock(&file->space_lock);
+}
 
 /* --- Transfers ------------------------------------------------------------------------------- */
 
@@ -112,8 +141,8 @@ static int64_t move_once(const rc_file *file, rc_direction direction, const rc_p
     return rc_os_write(&file->handle, parts, extent.offset);
 }
 
-static int64_t move_once_through_cache(const rc_file *file, rc_direction direction,
-                                       const rc_part *left, rc_extent extent) {
+static int64_t move_once_buffered(const rc_file *file, rc_direction direction, const rc_part *left,
+                                  rc_extent extent) {
     int64_t moved = move_once(file, direction, left, extent);
     if (moved <= 0) return moved;
     /* Only clean pages can be dropped, and a delayed write error shows only here. */
@@ -124,25 +153,20 @@ static int64_t move_once_through_cache(const rc_file *file, rc_direction directi
 
 static recoup_status fail_transfer(rc_file *file, rc_direction direction, uint64_t offset,
                                    int error) {
-    if (direction == RC_IN) {
-        if (error) return fail_with_errno(RECOUP_IO, "read from", file->folder, error);
-        return rc_fail(RECOUP_IO, "the file in the offload folder '%s' was cut short",
-                       file->folder);
-    }
-    if (!rc_os_is_full(error))
-        return fail_with_errno(RECOUP_IO, "write to", file->folder, error ? error : EIO);
-    if (offset < rc_file_limit_bytes(file))
-        atomic_store(&file->limit_bytes, rc_round_down(offset, RC_PAGE_BYTES));
-    return fail_with_errno(RECOUP_FULL, "write to", file->folder, error);
+    if (direction == RC_IN) return fail(file, "read from", error);
+    if (rc_os_is_full(error) && offset < file->limit_bytes)
+        file->limit_bytes = rc_round_down(offset, RC_PAGE_BYTES);
+    return fail_to_write(file, error);
 }
 
 static recoup_status move_extent(rc_file *file, rc_direction direction, rc_part *left,
                                  rc_extent extent) {
     while (extent.bytes) {
-        if (atomic_load(&file->halted)) return rc_fail(RECOUP_HOST, "the transfer was interrupted");
-        bool direct = !rc_file_is_buffered(file);
-        int64_t moved = direct ? move_once(file, direction, left, extent)
-                               : move_once_through_cache(file, direction, left, extent);
+        if (file->is_halted) return rc_fail(RECOUP_HOST, "the transfer was interrupted");
+        rc_file_mode mode = file->mode;
+        bool direct = mode == RC_FILE_DIRECT;
+        int64_t moved = mode == RC_FILE_BUFFERED ? move_once_buffered(file, direction, left, extent)
+                                                 : move_once(file, direction, left, extent);
         if (moved == -EINTR) continue;
         /* Some file systems accept direct I/O and then refuse the alignment, or the memory. */
         if (direct && (moved == -EINVAL || moved == -EFAULT)) {
@@ -162,8 +186,8 @@ static recoup_status move_extent(rc_file *file, rc_direction direction, rc_part 
     return RECOUP_OK;
 }
 
-recoup_status rc_file_move_pair(rc_file *file, rc_direction direction, const rc_extents *extents,
-                                size_t skip_bytes, rc_part first, rc_part second) {
+recoup_status rc_file_move(rc_file *file, rc_direction direction, const rc_extents *extents,
+                           size_t skip_bytes, rc_part first, rc_part second) {
     rc_part left[] = {first, second};
     size_t bytes = first.bytes + second.bytes;
     advance(left, 0);
@@ -179,8 +203,11 @@ recoup_status rc_file_move_pair(rc_file *file, rc_direction direction, const rc_
     return RECOUP_OK;
 }
 
-recoup_status rc_file_move(rc_file *file, rc_direction direction, const rc_extents *extents,
-                           size_t skip_bytes, void *data, size_t bytes) {
-    return rc_file_move_pair(file, direction, extents, skip_bytes, (rc_part){data, bytes},
-                             (rc_part){0});
+recoup_status rc_file_move_piece(rc_file *file, rc_direction direction, const rc_extents *extents,
+                                 rc_piece piece, char *pages) {
+    bool is_exact = file->mode == RC_FILE_CACHED;
+    size_t from = is_exact ? piece.skip_bytes : 0;
+    size_t to = rc_round_up(piece.skip_bytes + piece.bytes, is_exact ? 1 : RC_PAGE_BYTES);
+    return rc_file_move(file, direction, extents, piece.at + from,
+                        (rc_part){pages + from, to - from}, (rc_part){0});
 }

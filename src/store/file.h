@@ -1,37 +1,49 @@
-/* A file of recoup's own, which bypasses the page cache and vanishes with the process. One thread
- * may read it while another writes. */
+/* A file that values or homes lie in: one of recoup's own, which vanishes with the process, or the
+ * user's checkpoint. One thread may read it while another writes. */
 #ifndef RC_FILE_H
 #define RC_FILE_H
 
+#include "base/error.h"
+#include "recoup/weights.h"
 #include "store/backend.h"
 #include "store/space.h"
 
-typedef struct rc_file rc_file;
+typedef enum rc_file_mode {
+    RC_FILE_DIRECT,   /* bypasses the page cache, and moves whole pages */
+    RC_FILE_BUFFERED, /* the same, where direct I/O is refused: the cache is emptied at once */
+    /* For a checkpoint, whose cached pages other ranks and later runs share, and for writable
+     * homes, whose mappings reads must see. */
+    RC_FILE_CACHED,
+} rc_file_mode;
 
-recoup_status rc_file_new(const char *folder, rc_file **file);
-void rc_file_free(rc_file *file);
+/* recoup/weights.h has the functions that make and free one. */
+typedef struct recoup_weight_file {
+    atomic_size_t references;
+    rc_os_file handle;
+    bool is_checkpoint;
+    char title[RC_MESSAGE_BYTES]; /* for messages */
+    _Atomic rc_file_mode mode;
+    size_t available_bytes;    /* on its file system, when it was made */
+    atomic_size_t limit_bytes; /* at which it could grow no further; SIZE_MAX until that happens */
+    atomic_bool is_halted;     /* moving stops before the next system call, with RECOUP_HOST */
+    rc_space space;
+    rc_mutex space_lock; /* for homes, which may be freed on any thread */
+} rc_file;
 
-rc_os_file *rc_file_handle(rc_file *file);
-const char *rc_file_folder(const rc_file *file);
+/* Takes room for a home, in one range. For a writable home it is reserved on the drive too. */
+recoup_status rc_file_take(rc_file *file, size_t bytes, bool is_writable, rc_extent *extent);
+void rc_file_give(rc_file *file, rc_extent extent);
 
-/* What the user could still write to the file system when the file was made. */
-size_t rc_file_available_bytes(const rc_file *file);
-
-/* The size at which the file could grow no further; SIZE_MAX until that happens. */
-size_t rc_file_limit_bytes(const rc_file *file);
-
-bool rc_file_is_buffered(const rc_file *file);
-
-/* While it is, moving stops before the next system call, with RECOUP_HOST. */
-void rc_file_set_halted(rc_file *file, bool halted);
-
-/* Moves `bytes` between `data` and the `extents` laid end to end, starting `skip_bytes` into them.
- * Addresses and sizes are whole pages. Returns RECOUP_FULL if the file cannot grow. */
+/* Moves two parts of memory in turn to or from the `extents` laid end to end, starting `skip_bytes`
+ * into them. Returns RECOUP_FULL if the file cannot grow. */
 recoup_status rc_file_move(rc_file *file, rc_direction direction, const rc_extents *extents,
-                           size_t skip_bytes, void *data, size_t bytes);
+                           size_t skip_bytes, rc_part first, rc_part second);
 
-/* The same for two parts of memory in turn, which then share their system calls. */
-recoup_status rc_file_move_pair(rc_file *file, rc_direction direction, const rc_extents *extents,
-                                size_t skip_bytes, rc_part first, rc_part second);
+/* Moves a piece of what the `extents` hold, and unless the file is cached the rest of its pages. */
+recoup_status rc_file_move_piece(rc_file *file, rc_direction direction, const rc_extents *extents,
+                                 rc_piece piece, char *pages);
+
+/* The failure for "a value" or "a weight" whose checksum differs. */
+recoup_status rc_file_changed(const rc_file *file, const char *what, size_t bytes);
 
 #endif

@@ -10,13 +10,9 @@
  *
  * With one compute stream the last two follow from the first two, and so delay nothing. A wait
  * refers to the record that its event held when it was queued, so events are reused at once. */
-#include "store/host.h"
-
 #include "base/error.h"
 #include "store/arena.h"
-#include "store/staging.h"
-
-#include <stdlib.h>
+#include "store/host_memory.h"
 
 /* Copies between addresses that are this aligned run at full speed. */
 enum { GRANULE_BYTES = 256 };
@@ -43,7 +39,6 @@ typedef struct host_tier {
     recoup_tier tier;
     rc_cuda cuda;
     rc_arena arena;
-    rc_stream streams[RC_DIRECTIONS];
     rc_staging stagings[RC_DIRECTIONS];
     rc_stopwatch watches[RC_DIRECTIONS];
     uint64_t small_copies[RC_DIRECTIONS];
@@ -62,6 +57,7 @@ typedef struct host_tier {
     bool fence_is_new; /* no put has waited for it yet */
 } host_tier;
 
+/* Leaves `*event` NULL if there is no spare one, so that recording makes it. */
 static recoup_status take_event(host_tier *host, rc_event *event) {
     if (host->spare_events.count) {
         *event = host->spare_events.at[--host->spare_events.count];
@@ -69,7 +65,7 @@ static recoup_status take_event(host_tier *host, rc_event *event) {
     }
     if (!RC_RESERVE(host->spare_events, host->event_count + 1)) return rc_no_memory();
     host->event_count++;
-    return rc_cuda_need_event(&host->cuda, event, RC_CU_EVENT_DISABLE_TIMING);
+    return RECOUP_OK;
 }
 
 /* The stretch that follows the first `done_bytes` of the parcel. */
@@ -94,15 +90,17 @@ static bool is_pinned(const host_tier *host, const host_parcel *parcel) {
 static recoup_status queue_stretches(host_tier *host, const host_parcel *parcel,
                                      rc_stopwatch *piece_watch) {
     rc_direction direction = parcel->parcel.direction;
-    rc_stream stream = host->streams[direction];
+    rc_staging *staging = &host->stagings[direction];
     for (size_t done_bytes = 0; done_bytes < parcel->parcel.span.bytes;) {
         rc_stretch stretch = next_stretch(host, parcel, done_bytes);
-        char *device = (char *)parcel->parcel.span.data + done_bytes;
-        RC_TRY(
-            stretch.is_pinned
-                ? rc_cuda_copy(&host->cuda, direction, stretch.data, device, stretch.bytes, stream)
-                : rc_staging_copy(&host->stagings[direction], &host->cuda, direction, stretch.data,
-                                  device, stretch.bytes, stream, piece_watch));
+        rc_staged_copy copy = {.direction = direction,
+                               .device = (char *)parcel->parcel.span.data + done_bytes,
+                               .bytes = stretch.bytes,
+                               .host = stretch.data,
+                               .watch = piece_watch};
+        RC_TRY(stretch.is_pinned ? rc_cuda_copy(&host->cuda, direction, copy.host, copy.device,
+                                                copy.bytes, staging->stream)
+                                 : rc_staging_copy(staging, &copy));
         done_bytes += stretch.bytes;
     }
     return RECOUP_OK;
@@ -114,12 +112,12 @@ static bool is_worth_timing(host_tier *host, const rc_parcel *parcel) {
     return count < RC_LAPS || count % SMALL_COPIES_PER_LAP == 0;
 }
 
-static recoup_status queue_copy(host_tier *host, const host_parcel *parcel) {
+static recoup_status queue_copy(host_tier *host, host_parcel *parcel) {
     const rc_cuda *cuda = &host->cuda;
     rc_direction direction = parcel->parcel.direction;
-    rc_stream stream = host->streams[direction];
+    rc_stream stream = host->stagings[direction].stream;
     rc_stopwatch *watch = &host->watches[direction];
-    RC_TRY(rc_cuda_follow(cuda, stream, parcel->parcel.span.stream, host->span_ready));
+    RC_TRY(rc_cuda_follow(cuda, stream, parcel->parcel.span.stream, &host->span_ready));
 
     /* Plans are for later steps, so staging that will have ended by then is not timed. */
     bool is_typical = atomic_load(&host->arena.is_refused) || is_pinned(host, parcel);
@@ -129,7 +127,7 @@ static recoup_status queue_copy(host_tier *host, const host_parcel *parcel) {
     recoup_status status = queue_stretches(host, parcel, is_typical ? NULL : watch);
     if (status == RECOUP_OK) {
         if (is_timed) rc_stopwatch_stop(watch, cuda, stream, parcel->parcel.span.bytes);
-        status = RC_CUDA(cuda, cuEventRecord, parcel->copied, stream);
+        status = rc_cuda_record(cuda, &parcel->copied, RC_TO_ORDER, stream);
     }
     /* Part of the copy may be queued, and the caller is about to let go of the span. */
     if (status != RECOUP_OK) rc_cuda_drain(cuda, stream);
@@ -138,7 +136,7 @@ static recoup_status queue_copy(host_tier *host, const host_parcel *parcel) {
 
 static recoup_status take_room(host_tier *host, host_parcel *parcel) {
     for (int direction = 0; direction < RC_DIRECTIONS; direction++)
-        RC_TRY(rc_staging_prepare(&host->stagings[direction], &host->cuda));
+        RC_TRY(rc_staging_pin(&host->stagings[direction]));
     RC_TRY(rc_arena_take(&host->arena, parcel->parcel.room_bytes, &parcel->extents));
     size_t *needed_bytes = &host->needed_bytes[host->step_count % REMEMBERED_STEPS];
     *needed_bytes = RC_MAX(*needed_bytes, rc_arena_end(&host->arena));
@@ -152,7 +150,8 @@ static recoup_status queue_put(host_tier *host, host_parcel *parcel) {
         host->tier.capacity_bytes = host->tier.aside_bytes + rc_arena_mapped_bytes(&host->arena);
     RC_TRY(status);
     if (host->fence_is_new)
-        RC_TRY(RC_CUDA(&host->cuda, cuStreamWaitEvent, host->streams[RC_OUT], host->fence, 0));
+        RC_TRY(
+            RC_CUDA(&host->cuda, cuStreamWaitEvent, host->stagings[RC_OUT].stream, host->fence, 0));
     host->fence_is_new = false;
     return queue_copy(host, parcel);
 }
@@ -160,7 +159,8 @@ static recoup_status queue_put(host_tier *host, host_parcel *parcel) {
 static recoup_status queue_get(host_tier *host, host_parcel *parcel) {
     /* Later gets follow the first on the same stream. */
     if (!parcel->get_number)
-        RC_TRY(RC_CUDA(&host->cuda, cuStreamWaitEvent, host->streams[RC_IN], parcel->copied, 0));
+        RC_TRY(RC_CUDA(&host->cuda, cuStreamWaitEvent, host->stagings[RC_IN].stream, parcel->copied,
+                       0));
     RC_TRY(queue_copy(host, parcel));
     parcel->get_number = ++host->get_count;
     return RECOUP_OK;
@@ -169,22 +169,17 @@ static recoup_status queue_get(host_tier *host, host_parcel *parcel) {
 static recoup_status host_start(recoup_tier *tier, rc_parcel *base) {
     host_tier *host = (host_tier *)tier;
     host_parcel *parcel = (host_parcel *)base;
-    RC_TRY(rc_cuda_enter(&host->cuda));
-    recoup_status status =
-        base->direction == RC_OUT ? queue_put(host, parcel) : queue_get(host, parcel);
-    rc_cuda_leave(&host->cuda);
-    return status;
+    return RC_IN_CONTEXT(&host->cuda, base->direction == RC_OUT ? queue_put(host, parcel)
+                                                                : queue_get(host, parcel));
 }
 
 static recoup_status host_settle(recoup_tier *tier, rc_parcel *base, void *stream) {
     host_tier *host = (host_tier *)tier;
-    recoup_status status = rc_cuda_enter(&host->cuda);
-    if (status == RECOUP_OK) {
-        status = RC_CUDA(&host->cuda, cuStreamWaitEvent, stream, ((host_parcel *)base)->copied, 0);
-        rc_cuda_leave(&host->cuda);
-    }
+    rc_event copied = ((host_parcel *)base)->copied;
+    recoup_status status =
+        RC_IN_CONTEXT(&host->cuda, RC_CUDA(&host->cuda, cuStreamWaitEvent, stream, copied, 0));
     /* The stream could not be made to wait, so the host must. */
-    if (status != RECOUP_OK) rc_cuda_drain(&host->cuda, host->streams[base->direction]);
+    if (status != RECOUP_OK) rc_cuda_drain(&host->cuda, host->stagings[base->direction].stream);
     return status;
 }
 
@@ -212,18 +207,10 @@ static void host_refresh(recoup_tier *tier) {
     rc_cuda_leave(&host->cuda);
 }
 
-size_t rc_free_ram_bytes(void) {
-    char stated[32];
-    if (!rc_os_variable("RECOUP_FREE_RAM_BYTES", stated, sizeof stated))
-        return rc_os_free_ram_bytes();
-    char *end = NULL;
-    size_t stated_bytes = strtoull(stated, &end, 10);
-    return *end ? rc_os_free_ram_bytes() : stated_bytes;
-}
-
-/* The last quarter is for data loaders and for saving checkpoints. */
+/* The other ranks are taken to hold as much as this one. */
 static size_t fair_share_bytes(size_t own_bytes, int ranks) {
-    return ((rc_free_ram_bytes() / (size_t)ranks) + own_bytes) / 4 * 3;
+    return (size_t)((double)own_bytes +
+                    rc_spare_ram_bytes(RC_VALUES_SHARE, own_bytes * (size_t)ranks, ranks));
 }
 
 /* Data loaders and optimizers take their RAM after the tier is made. What is in use stays, and a
@@ -259,17 +246,14 @@ static bool host_shrink(recoup_tier *tier, size_t bytes) {
 static void host_destroy(recoup_tier *tier) {
     host_tier *host = (host_tier *)tier;
     rc_cuda *cuda = &host->cuda;
-    bool entered = rc_cuda_try_enter(cuda);
-    for (int direction = 0; direction < RC_DIRECTIONS; direction++) {
-        if (host->streams[direction]) rc_cuda_drain(cuda, host->streams[direction]);
-        rc_staging_clear(&host->stagings[direction], entered ? cuda : NULL);
-    }
+    for (int direction = 0; direction < RC_DIRECTIONS; direction++)
+        rc_staging_drain(&host->stagings[direction]);
     rc_arena_clear(&host->arena);
-    if (entered) {
-        for (int direction = 0; direction < RC_DIRECTIONS; direction++) {
-            rc_cuda_free_stream(cuda, host->streams[direction]);
+    for (int direction = 0; direction < RC_DIRECTIONS; direction++)
+        rc_staging_close(&host->stagings[direction]);
+    if (rc_cuda_try_enter(cuda)) {
+        for (int direction = 0; direction < RC_DIRECTIONS; direction++)
             rc_stopwatch_clear(&host->watches[direction], cuda);
-        }
         for (size_t i = 0; i < host->spare_events.count; i++)
             rc_cuda_free_event(cuda, host->spare_events.at[i]);
         rc_cuda_free_event(cuda, host->fence);
@@ -299,14 +283,6 @@ void rc_host_tier_await_pinning(recoup_tier *tier) {
         rc_worker_drain(((host_tier *)tier)->arena.pinner);
 }
 
-static recoup_status create_streams(host_tier *host) {
-    /* A blocking stream would take turns with the default stream, where PyTorch computes. */
-    for (int direction = 0; direction < RC_DIRECTIONS; direction++)
-        RC_TRY(RC_CUDA(&host->cuda, cuStreamCreate, &host->streams[direction],
-                       RC_CU_STREAM_NON_BLOCKING));
-    return rc_cuda_need_event(&host->cuda, &host->span_ready, RC_CU_EVENT_DISABLE_TIMING);
-}
-
 static recoup_status build(host_tier *host, int device, size_t capacity_bytes, int ranks) {
     recoup_tier *tier = &host->tier;
     rc_tier_init(tier, &host_backend, GRANULE_BYTES);
@@ -320,13 +296,11 @@ static recoup_status build(host_tier *host, int device, size_t capacity_bytes, i
     tier->gauges[RC_OUT] = tier->gauges[RC_IN] = rc_gauge_guess(10e9, 20e-6, 0);
 
     RC_TRY(rc_cuda_open(&host->cuda, device));
-    RC_TRY(rc_arena_init(&host->arena, &host->cuda, host->streams, tier->capacity_bytes));
+    RC_TRY(rc_arena_init(&host->arena, &host->cuda, host->stagings, tier->capacity_bytes));
     for (int direction = 0; direction < RC_DIRECTIONS; direction++)
-        host->stagings[direction].slot_bytes = host->arena.slab_bytes / PIECES_IN_A_SLAB;
-    RC_TRY(rc_cuda_enter(&host->cuda));
-    recoup_status status = create_streams(host);
-    rc_cuda_leave(&host->cuda);
-    return status;
+        RC_TRY(rc_staging_open(&host->stagings[direction], &host->cuda,
+                               host->arena.slab_bytes / PIECES_IN_A_SLAB));
+    return RECOUP_OK;
 }
 
 recoup_status recoup_host_tier_new(int device, size_t capacity_bytes, int ranks,

@@ -64,9 +64,28 @@ recoup_status rc_space_take(rc_space *space, size_t bytes, rc_extents *extents) 
     return RECOUP_OK;
 }
 
+recoup_status rc_space_take_whole(rc_space *space, size_t bytes, rc_extent *extent) {
+    if (!reserve_one_more(space)) return rc_no_memory();
+    for (size_t i = 0; i < space->holes.count; i++) {
+        rc_extent *hole = &space->holes.at[i];
+        if (hole->bytes < bytes) continue;
+        *extent = (rc_extent){hole->offset, bytes};
+        *hole = (rc_extent){end_of(*extent), hole->bytes - bytes};
+        if (!hole->bytes) remove_holes(space, i, 1);
+        space->free_bytes -= bytes;
+        space->taken_count++;
+        return RECOUP_OK;
+    }
+    return rc_fail(RECOUP_FULL, "no room for %zu bytes", bytes);
+}
+
+void rc_space_give_whole(rc_space *space, rc_extent extent) {
+    insert_hole(space, extent);
+    space->taken_count--;
+}
+
 void rc_space_give(rc_space *space, rc_extents *extents) {
-    for (size_t i = 0; i < extents->count; i++) insert_hole(space, extents->at[i]);
-    space->taken_count -= extents->count;
+    for (size_t i = 0; i < extents->count; i++) rc_space_give_whole(space, extents->at[i]);
     rc_free(extents->at);
     *extents = (rc_extents){0};
 }

@@ -1,108 +1,159 @@
 #include "store/staging.h"
 
 #include "base/error.h"
-#include "base/memory.h"
+#include "store/host_memory.h"
 
 #include <string.h>
 
-enum { SLOTS = 2 };
+/* --- The host's half of a piece -------------------------------------------------------------- */
 
 /* What the driver's thread is to move. A dead context never calls back, so the list owns it. */
-struct rc_staged_piece {
+struct rc_queued_move {
     void *to;
     const void *from;
     size_t bytes;
     atomic_bool is_queued;
-    rc_staged_piece *next;
+    rc_queued_move *next;
 };
 
-recoup_status rc_staging_prepare(rc_staging *staging, const rc_cuda *cuda) {
-    RC_TRY(rc_cuda_need_event(cuda, &staging->event, RC_CU_EVENT_DISABLE_TIMING));
-    if (!staging->second_stream)
-        RC_TRY(RC_CUDA(cuda, cuStreamCreate, &staging->second_stream, RC_CU_STREAM_NON_BLOCKING));
-    if (staging->slots) return RECOUP_OK;
-    void *slots = NULL;
-    size_t bytes = SLOTS * staging->slot_bytes;
-    if (RC_CUDA(cuda, cuMemHostAlloc, &slots, bytes, 0) != RECOUP_OK)
-        return rc_fail(RECOUP_FULL, "cannot pin %zu bytes of host memory: %s", bytes,
-                       recoup_last_error());
-    staging->slots = slots;
-    return RECOUP_OK;
+static void run_move(void *argument) {
+    rc_queued_move *move = argument;
+    memcpy(move->to, move->from, move->bytes);
+    atomic_store(&move->is_queued, false);
 }
 
-static void move_piece(void *argument) {
-    rc_staged_piece *piece = argument;
-    memcpy(piece->to, piece->from, piece->bytes);
-    atomic_store(&piece->is_queued, false);
-}
-
-static rc_staged_piece *take_piece(rc_staging *staging) {
-    rc_staged_piece *piece = staging->oldest;
-    if (piece && !atomic_load(&piece->is_queued)) {
-        staging->oldest = piece->next;
-    } else if (!RC_NEW(piece, 1)) {
-        return NULL;
+static recoup_status queue_move(rc_staging *self, void *to, const void *from, size_t bytes,
+                                rc_stream stream) {
+    rc_queued_move *move = self->oldest;
+    if (move && !atomic_load(&move->is_queued)) {
+        self->oldest = move->next;
+    } else if (!RC_NEW(move, 1)) {
+        return rc_no_memory();
     }
-    piece->next = NULL;
-    *(staging->oldest ? &staging->newest->next : &staging->oldest) = piece;
-    staging->newest = piece;
-    return piece;
-}
-
-static recoup_status queue_move(rc_staging *staging, const rc_cuda *cuda, void *to,
-                                const void *from, size_t bytes, rc_stream stream) {
-    rc_staged_piece *piece = take_piece(staging);
-    if (!piece) return rc_no_memory();
-    piece->to = to;
-    piece->from = from;
-    piece->bytes = bytes;
-    atomic_store(&piece->is_queued, true);
-    recoup_status status = RC_CUDA(cuda, cuLaunchHostFunc, stream, move_piece, piece);
-    if (status != RECOUP_OK) atomic_store(&piece->is_queued, false);
+    *move = (rc_queued_move){to, from, bytes, true, NULL};
+    *(self->oldest ? &self->newest->next : &self->oldest) = move;
+    self->newest = move;
+    recoup_status status = RC_CUDA(self->cuda, cuLaunchHostFunc, stream, run_move, move);
+    if (status != RECOUP_OK) atomic_store(&move->is_queued, false);
     return status;
 }
 
-static recoup_status queue_pieces(rc_staging *staging, const rc_cuda *cuda, rc_direction direction,
-                                  char *host, char *device, size_t total_bytes,
-                                  rc_stream first_stream, rc_stopwatch *watch) {
-    for (size_t at = 0; at < total_bytes; at += staging->slot_bytes, watch = NULL) {
-        size_t turn = at / staging->slot_bytes % SLOTS;
-        size_t bytes = RC_MIN(total_bytes - at, staging->slot_bytes);
-        char *slot = staging->slots + (turn * staging->slot_bytes);
-        rc_stream stream = turn ? staging->second_stream : first_stream;
-        if (direction == RC_IN) RC_TRY(queue_move(staging, cuda, slot, host + at, bytes, stream));
-        if (watch) rc_stopwatch_start(watch, cuda, stream);
-        RC_TRY(rc_cuda_copy(cuda, direction, slot, device + at, bytes, stream));
-        if (watch) rc_stopwatch_stop(watch, cuda, stream, bytes);
-        if (direction == RC_OUT) RC_TRY(queue_move(staging, cuda, host + at, slot, bytes, stream));
-    }
+static recoup_status await_buffer(rc_staging *self, size_t buffer) {
+    if (self->is_busy[buffer])
+        RC_TRY(RC_CUDA(self->cuda, cuEventSynchronize, self->events[buffer]));
+    self->is_busy[buffer] = false;
     return RECOUP_OK;
 }
 
-recoup_status rc_staging_copy(rc_staging *staging, const rc_cuda *cuda, rc_direction direction,
-                              char *host, char *device, size_t bytes, rc_stream stream,
-                              rc_stopwatch *watch) {
-    if (bytes <= staging->slot_bytes)
-        return queue_pieces(staging, cuda, direction, host, device, bytes, stream, watch);
-    rc_stream second = staging->second_stream;
-    RC_TRY(rc_cuda_follow(cuda, second, stream, staging->event));
-    recoup_status status =
-        queue_pieces(staging, cuda, direction, host, device, bytes, stream, watch);
-    if (status == RECOUP_OK) status = rc_cuda_follow(cuda, stream, second, staging->event);
-    if (status != RECOUP_OK) rc_cuda_drain(cuda, second);
+/* --- The loop -------------------------------------------------------------------------------- */
+
+/* A piece, and the way that it takes. */
+typedef struct route {
+    rc_piece piece;
+    size_t buffer;
+    char *pages;
+    rc_stream stream;
+} route;
+
+/* A move that is queued holds up its stream, so there each buffer has a stream of its own. */
+static route route_of(const rc_staging *self, const rc_staged_copy *copy, size_t index) {
+    size_t buffer = (self->first_buffer + index) % RC_BUFFERS;
+    return (route){rc_piece_of(copy->lead_bytes, copy->bytes, self->buffer_bytes, index), buffer,
+                   self->buffers + (buffer * self->buffer_bytes),
+                   copy->host && buffer ? self->second_stream : self->stream};
+}
+
+static recoup_status move_on_host(rc_staging *self, const rc_staged_copy *copy, route way) {
+    if (copy->move) {
+        RC_TRY(await_buffer(self, way.buffer));
+        return copy->move(copy->context, way.piece, way.pages);
+    }
+    char *host = copy->host + way.piece.start;
+    char *pinned = way.pages + way.piece.skip_bytes;
+    return copy->direction == RC_IN ? queue_move(self, pinned, host, way.piece.bytes, way.stream)
+                                    : queue_move(self, host, pinned, way.piece.bytes, way.stream);
+}
+
+static recoup_status cross_link(rc_staging *self, const rc_staged_copy *copy, route way) {
+    rc_stopwatch *watch = way.piece.start ? NULL : copy->watch;
+    if (watch) rc_stopwatch_start(watch, self->cuda, way.stream);
+    RC_TRY(rc_cuda_copy(self->cuda, copy->direction, way.pages + way.piece.skip_bytes,
+                        copy->device + way.piece.start, way.piece.bytes, way.stream));
+    if (watch) rc_stopwatch_stop(watch, self->cuda, way.stream, way.piece.bytes);
+    if (!copy->move) return RECOUP_OK;
+    RC_TRY(rc_cuda_record(self->cuda, &self->events[way.buffer], RC_TO_SLEEP_ON, way.stream));
+    self->is_busy[way.buffer] = true;
+    return RECOUP_OK;
+}
+
+/* On the way out the link is one piece ahead of the host. */
+static recoup_status copy_pieces(rc_staging *self, const rc_staged_copy *copy) {
+    size_t count = rc_piece_count(copy->lead_bytes, copy->bytes, self->buffer_bytes);
+    for (size_t i = 0; i <= count; i++) {
+        if (i < count && copy->direction == RC_IN)
+            RC_TRY(move_on_host(self, copy, route_of(self, copy, i)));
+        if (i < count) RC_TRY(cross_link(self, copy, route_of(self, copy, i)));
+        if (i > 0 && copy->direction == RC_OUT)
+            RC_TRY(move_on_host(self, copy, route_of(self, copy, i - 1)));
+    }
+    if (copy->move) self->first_buffer = (self->first_buffer + count) % RC_BUFFERS;
+    return RECOUP_OK;
+}
+
+/* A blocking stream would take turns with the default stream, where PyTorch computes. */
+static recoup_status need_stream(const rc_cuda *cuda, rc_stream *stream) {
+    return *stream ? RECOUP_OK : RC_CUDA(cuda, cuStreamCreate, stream, RC_CU_STREAM_NON_BLOCKING);
+}
+
+recoup_status rc_staging_copy(rc_staging *self, const rc_staged_copy *copy) {
+    RC_TRY(rc_staging_pin(self));
+    if (copy->move || copy->lead_bytes + copy->bytes <= self->buffer_bytes)
+        return copy_pieces(self, copy);
+    RC_TRY(need_stream(self->cuda, &self->second_stream));
+    RC_TRY(rc_cuda_follow(self->cuda, self->second_stream, self->stream, self->events));
+    recoup_status status = copy_pieces(self, copy);
+    if (status == RECOUP_OK)
+        status = rc_cuda_follow(self->cuda, self->stream, self->second_stream, self->events);
+    if (status != RECOUP_OK) rc_cuda_drain(self->cuda, self->second_stream);
     return status;
 }
 
-void rc_staging_clear(rc_staging *staging, const rc_cuda *cuda) {
-    if (cuda) {
-        rc_cuda_free_stream(cuda, staging->second_stream);
-        rc_cuda_free_event(cuda, staging->event);
-        if (staging->slots) (void)cuda->cuMemFreeHost(staging->slots);
+/* The copies share a stream, so the last one follows all others. */
+recoup_status rc_staging_await(rc_staging *self) {
+    RC_TRY(await_buffer(self, (self->first_buffer + 1) % RC_BUFFERS));
+    self->is_busy[self->first_buffer] = false;
+    return RECOUP_OK;
+}
+
+recoup_status rc_staging_pin(rc_staging *self) {
+    if (self->buffers) return RECOUP_OK;
+    return rc_pin(self->cuda, RC_PIN_BUFFERS, RC_BUFFERS * self->buffer_bytes, &self->buffers);
+}
+
+recoup_status rc_staging_open(rc_staging *self, const rc_cuda *cuda, size_t buffer_bytes) {
+    self->cuda = cuda;
+    self->buffer_bytes = buffer_bytes;
+    return RC_IN_CONTEXT(cuda, need_stream(cuda, &self->stream));
+}
+
+void rc_staging_drain(const rc_staging *self) {
+    if (self->stream) rc_cuda_drain(self->cuda, self->stream);
+    if (self->second_stream) rc_cuda_drain(self->cuda, self->second_stream);
+}
+
+void rc_staging_close(rc_staging *self) {
+    const rc_cuda *cuda = self->cuda;
+    rc_staging_drain(self); /* Destroying a stream does not wait for its copies. */
+    if (self->stream && rc_cuda_try_enter(cuda)) {
+        (void)cuda->cuStreamDestroy(self->stream);
+        if (self->second_stream) (void)cuda->cuStreamDestroy(self->second_stream);
+        for (int i = 0; i < RC_BUFFERS; i++) rc_cuda_free_event(cuda, self->events[i]);
+        rc_unpin(cuda, RC_PIN_BUFFERS, self->buffers);
+        rc_cuda_leave(cuda);
     }
-    while (staging->oldest) {
-        rc_staged_piece *next = staging->oldest->next;
-        rc_free(staging->oldest);
-        staging->oldest = next;
+    while (self->oldest) {
+        rc_queued_move *next = self->oldest->next;
+        rc_free(self->oldest);
+        self->oldest = next;
     }
-    *staging = (rc_staging){0};
 }

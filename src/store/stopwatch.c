@@ -1,8 +1,7 @@
 #include "store/stopwatch.h"
 
 static bool record(const rc_cuda *cuda, rc_event *event, rc_stream stream) {
-    return rc_cuda_need_event(cuda, event, RC_CU_EVENT_DEFAULT) == RECOUP_OK &&
-           cuda->cuEventRecord(*event, stream) == RC_CUDA_SUCCESS;
+    return rc_cuda_record(cuda, event, RC_TO_TIME, stream) == RECOUP_OK;
 }
 
 void rc_stopwatch_start(rc_stopwatch *watch, const rc_cuda *cuda, rc_stream stream) {

@@ -42,6 +42,10 @@ bool rc_parcel_await_briefly(rc_parcel *parcel);
 /* Stops the transfers that a caller may have to wait for. Settling those gives RECOUP_HOST. */
 void rc_tier_call_off(recoup_tier *tier);
 
+/* Waits until a host tier has pinned and given back all that it has begun to, so that a test or a
+ * simulation can be repeated. Does nothing to another tier. */
+void rc_host_tier_await_pinning(recoup_tier *tier);
+
 /* Gives the room back. The latest transfer must have been settled. Accepts NULL. */
 void rc_parcel_free(rc_parcel *parcel);
 

@@ -1,7 +1,7 @@
 #include "ext/base/device.h"
 #include "ext/base/heap.h"
 #include "ext/types/profile.h"
-#include "ext/types/tier.h"
+#include "ext/types/store.h"
 
 int parse_budget(PyObject *pair, void *budget) {
     int kind = 0;

@@ -1,8 +1,7 @@
 /* What Python asks about the process and the machine: memory, mappings and shared libraries. */
 #include "ext/types/system.h"
 
-#include "store/driver.h"
-#include "store/host.h"
+#include "store/host_memory.h"
 
 static PyObject *total_ram_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyLong_FromSize_t(rc_os_total_ram_bytes());
@@ -10,6 +9,13 @@ static PyObject *total_ram_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSE
 
 static PyObject *free_ram_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
     return PyLong_FromSize_t(rc_free_ram_bytes());
+}
+
+static PyObject *spare_ram_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_ssize_t held_bytes = 0;
+    int ranks = 0;
+    if (!PyArg_ParseTuple(args, "ni", &held_bytes, &ranks)) return NULL;
+    return PyFloat_FromDouble(rc_spare_ram_bytes(RC_HOMES_SHARE, held_bytes, ranks));
 }
 
 static PyObject *resident_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
@@ -77,6 +83,7 @@ int add_system_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"total_ram_bytes", total_ram_bytes, METH_NOARGS, "Of the machine."},
         {"free_ram_bytes", free_ram_bytes, METH_NOARGS, "Within the process's limits."},
+        {"spare_ram_bytes", spare_ram_bytes, METH_VARARGS, "For homes: bytes held, ranks."},
         {"resident_bytes", resident_bytes, METH_NOARGS, "Of the process."},
         {"trim_heap", trim_heap, METH_NOARGS, "Gives the system what the heap holds idle."},
         {"video_memory", video_memory, METH_VARARGS, "A GPU's budget and use, under Windows."},
@@ -86,5 +93,9 @@ int add_system_functions(PyObject *module) {
         {"library_has", library_has, METH_VARARGS, "Whether it, or one it needs, has the symbol."},
         {0},
     };
-    return PyModule_AddFunctions(module, functions);
+    PyObject *shares = Py_BuildValue("{sdsdsd}", "values", RC_VALUES_SHARE, "homes", RC_HOMES_SHARE,
+                                     "pinning", RC_PINNING_SHARE);
+    int status = PyModule_AddObjectRef(module, "RAM_SHARES", shares);
+    Py_XDECREF(shares);
+    return status < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

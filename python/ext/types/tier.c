@@ -1,6 +1,7 @@
-#include "ext/types/tier.h"
+/* The Python face of a tier. */
+#include "ext/types/store.h"
 
-#include "store/host.h"
+#include "store/tier.h"
 
 /* Tier(ledger, CUDA ordinal or -1, folder or None, capacity or -1, ranks) */
 static PyObject *tier_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -92,9 +93,6 @@ int add_tier_type(PyObject *module) {
         {"set_aside", set_aside, METH_O, NULL},
         {0},
     };
-    static PyType_Slot tier_slots[] = {
-        {Py_tp_new, tier_new}, {Py_tp_dealloc, tier_dealloc}, {Py_tp_methods, tier_methods}, {0}};
-    static PyType_Spec tier = {"recoup._engine.Tier", sizeof(Tier), 0, Py_TPFLAGS_DEFAULT,
-                               tier_slots};
-    return add_type(module, &tier, &binding.Tier);
+    return add_simple_type(module, "recoup._engine.Tier", sizeof(Tier), tier_new, tier_dealloc,
+                           tier_methods, &binding.Tier);
 }

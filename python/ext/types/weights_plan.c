@@ -1,6 +1,6 @@
 /* Tells a client where its weights are, and asks it where they should be. */
 #include "ext/base/lock.h"
-#include "ext/types/weights.h"
+#include "ext/types/store.h"
 
 /* As Client.begin_step takes it. */
 static int parse_start(PyObject *tuple, void *start) {

@@ -1,4 +1,5 @@
-/* The tiers' arithmetic: room in a space, and the speed of a link. */
+/* The store's arithmetic: room in a space and in RAM, pieces, and the speed of a link. */
+#include "store/host_memory.h"
 #include "store/space.h"
 #include "support/rig.h"
 
@@ -39,6 +40,56 @@ static void test_a_space_hands_out_its_lowest_free_bytes(void **state) {
     assert_int_equal(space.holes.count, 1);
     assert_int_equal(space.free_bytes, BYTES);
     rc_space_clear(&space);
+}
+
+static uint64_t take_whole(rc_space *space, size_t bytes) {
+    rc_extent extent = {0};
+    assert_ok(rc_space_take_whole(space, bytes, &extent));
+    assert_int_equal(extent.bytes, bytes);
+    return extent.offset;
+}
+
+static void test_a_whole_range_comes_from_the_lowest_hole_that_is_large_enough(void **state) {
+    (void)state;
+    rc_space space = {0};
+    assert_ok(rc_space_add(&space, (rc_extent){0, 50}));
+    for (uint64_t offset = 0; offset < 50; offset += 10)
+        assert_int_equal(take_whole(&space, 10), offset);
+    for (uint64_t offset = 0; offset < 40; offset += 10)
+        if (offset != 10) rc_space_give_whole(&space, (rc_extent){offset, 10});
+    assert_fails(rc_space_take_whole(&space, 21, &(rc_extent){0}), RECOUP_FULL, "no room");
+    assert_int_equal(take_whole(&space, 15), 20);
+    assert_int_equal(take_whole(&space, 10), 0);
+    assert_int_equal(take_whole(&space, 5), 35);
+    assert_int_equal(space.holes.count + space.free_bytes, 0);
+    rc_space_clear(&space);
+}
+
+static void test_pieces_cover_each_wanted_byte_once(void **state) {
+    (void)state;
+    enum { UNIT = 8 };
+    for (size_t lead_bytes = 0; lead_bytes < UNIT; lead_bytes++)
+        for (size_t bytes = 1; bytes < 30; bytes++) {
+            size_t done_bytes = 0;
+            for (size_t i = 0; i < rc_piece_count(lead_bytes, bytes, UNIT); i++) {
+                rc_piece piece = rc_piece_of(lead_bytes, bytes, UNIT, i);
+                assert_int_equal(piece.start, done_bytes);
+                assert_int_equal(piece.at + piece.skip_bytes, lead_bytes + done_bytes);
+                assert_in_range(piece.bytes, 1, UNIT - piece.skip_bytes);
+                done_bytes += piece.bytes;
+            }
+            assert_int_equal(done_bytes, bytes);
+        }
+}
+
+static void test_ranks_share_the_spare_ram_and_what_is_held_counts(void **state) {
+    (void)state;
+    state_free_ram("800");
+    assert_true(rc_spare_ram_bytes(RC_HOMES_SHARE, 0, 1) == 700);
+    assert_true(rc_spare_ram_bytes(RC_HOMES_SHARE, 800, 4) == 150);
+    assert_true(rc_spare_ram_bytes(RC_VALUES_SHARE, 800, 1) == 400);
+    assert_true(rc_spare_ram_bytes(RC_VALUES_SHARE, 3200, 1) == -200);
+    state_free_ram("");
 }
 
 /* --- Links ----------------------------------------------------------------------------------- */
@@ -84,6 +135,9 @@ static void test_one_stalled_tiny_transfer_does_not_inflate_the_bandwidth(void *
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_space_hands_out_its_lowest_free_bytes),
+        cmocka_unit_test(test_a_whole_range_comes_from_the_lowest_hole_that_is_large_enough),
+        cmocka_unit_test(test_pieces_cover_each_wanted_byte_once),
+        cmocka_unit_test(test_ranks_share_the_spare_ram_and_what_is_held_counts),
         cmocka_unit_test(test_the_first_large_transfer_outweighs_the_guess),
         cmocka_unit_test(test_tiny_transfers_tell_only_the_latency),
         cmocka_unit_test(test_a_link_that_slows_down_is_followed),

@@ -1,6 +1,6 @@
 /* What only the stand-in can show of a tier on CUDA: each wait matters, and each call may fail. */
 #include "store/clock.h"
-#include "store/host.h"
+#include "store/tier.h"
 #include "support/rig.h"
 
 /* Moves from stream to stream, so that no wait is implied by another. Returns the first failure.

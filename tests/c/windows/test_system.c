@@ -1,7 +1,7 @@
 /* What is particular to Windows: paths, files with names, views, and a GPU's budget. */
 #include "os/windows/win32.h"
 #include "recoup/weights.h"
-#include "store/host.h"
+#include "store/tier.h"
 #include "support/faulty_disk.h"
 
 #include <dxgi1_4.h>

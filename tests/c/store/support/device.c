@@ -122,7 +122,7 @@ void device_free(test_device *device) {
         free(gone);
     }
     for (int i = 0; device->on_cuda && i < DEVICE_STREAMS; i++) {
-        rc_cuda_free_stream(&device->cuda, device->streams[i]);
+        if (device->streams[i]) (void)device->cuda.cuStreamDestroy(device->streams[i]);
         MUST(device->cuda.cuMemFreeHost(device->readouts[i]));
     }
     if (device->on_cuda) MUST(device->cuda.cuMemFreeHost(device->noise));

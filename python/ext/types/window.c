@@ -1,5 +1,5 @@
 /* The Python face of a window and its groups. Whatever may wait runs without the GIL. */
-#include "ext/types/weights.h"
+#include "ext/types/store.h"
 
 typedef struct Window {
     PyObject_HEAD recoup_window *window;

@@ -1,9 +1,14 @@
-/* What the Python faces of homes and of windows share. */
-#ifndef RECOUP_TYPES_WEIGHTS_H
-#define RECOUP_TYPES_WEIGHTS_H
+/* What the Python faces of tiers, homes and windows share. */
+#ifndef RECOUP_TYPES_STORE_H
+#define RECOUP_TYPES_STORE_H
 
-#include "ext/base/binding.h"
+#include "ext/base/lock.h"
 #include "recoup/weights.h"
+
+typedef struct Tier {
+    PyObject_HEAD Ledger *ledger; /* whose lock guards it */
+    recoup_tier *tier;
+} Tier;
 
 typedef struct Home {
     PyObject_HEAD recoup_home *home;
@@ -18,6 +23,7 @@ int parse_address(PyObject *number, void *address);
 int add_simple_type(PyObject *module, const char *name, size_t bytes, newfunc make,
                     destructor destroy, PyMethodDef *methods, PyTypeObject **type);
 
+int add_tier_type(PyObject *module);
 int add_home_types(PyObject *module);
 int add_weight_plan_functions(PyObject *module);
 

@@ -1,5 +1,5 @@
 /* The Python face of weights' files and homes. Whatever may wait runs without the GIL. */
-#include "ext/types/weights.h"
+#include "ext/types/store.h"
 
 typedef struct WeightFile {
     PyObject_HEAD recoup_weight_file *file;
@@ -33,14 +33,26 @@ static void file_dealloc(PyObject *self) {
     free_instance(self);
 }
 
-static PyObject *wrap_home(recoup_status status, recoup_home *home) {
+/* `*home` is read only after the call that gives `status` has made it. */
+static PyObject *wrap_home(recoup_status status, recoup_home **home) {
     if (status != RECOUP_OK) return raise_status(status);
     Home *self = (Home *)PyType_GenericAlloc(home_type, 0);
     if (self)
-        self->home = home;
+        self->home = *home;
     else
-        recoup_home_free(home);
+        recoup_home_free(*home);
     return (PyObject *)self;
+}
+
+/* Both take the GIL back. */
+static PyObject *home_after(PyThreadState *state, recoup_status status, recoup_home **home) {
+    PyEval_RestoreThread(state);
+    return wrap_home(status, home);
+}
+
+static PyObject *none_after(PyThreadState *state, recoup_status status) {
+    PyEval_RestoreThread(state);
+    return status == RECOUP_OK ? Py_NewRef(Py_None) : raise_status(status);
 }
 
 static PyObject *file_map(PyObject *self, PyObject *args) {
@@ -48,8 +60,7 @@ static PyObject *file_map(PyObject *self, PyObject *args) {
     Py_ssize_t bytes = 0;
     if (!PyArg_ParseTuple(args, "Kn", &offset, &bytes)) return NULL;
     recoup_home *home = NULL;
-    recoup_status status = recoup_home_map(((WeightFile *)self)->file, offset, bytes, &home);
-    return wrap_home(status, home);
+    return wrap_home(recoup_home_map(((WeightFile *)self)->file, offset, bytes, &home), &home);
 }
 
 static PyObject *file_write(PyObject *self, PyObject *args) {
@@ -58,9 +69,8 @@ static PyObject *file_write(PyObject *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O&n", parse_address, &data, &bytes)) return NULL;
     recoup_home *home = NULL;
     PyThreadState *state = PyEval_SaveThread();
-    recoup_status status = recoup_home_write(((WeightFile *)self)->file, data, bytes, &home);
-    PyEval_RestoreThread(state);
-    return wrap_home(status, home);
+    return home_after(state, recoup_home_write(((WeightFile *)self)->file, data, bytes, &home),
+                      &home);
 }
 
 static PyObject *file_reserve(PyObject *self, PyObject *args) {
@@ -68,17 +78,14 @@ static PyObject *file_reserve(PyObject *self, PyObject *args) {
     Py_ssize_t bytes = 0;
     if (!PyArg_ParseTuple(args, "O&n", parse_address, &like, &bytes)) return NULL;
     recoup_home *home = NULL;
-    recoup_status status = recoup_home_reserve(((WeightFile *)self)->file, like, bytes, &home);
-    return wrap_home(status, home);
+    return wrap_home(recoup_home_reserve(((WeightFile *)self)->file, like, bytes, &home), &home);
 }
 
 static PyObject *file_rewrite(PyObject *self, PyObject *args) {
     Home *home = NULL;
     if (!PyArg_ParseTuple(args, "O!", home_type, &home)) return NULL;
     PyThreadState *state = PyEval_SaveThread();
-    recoup_status status = recoup_home_rewrite(home->home, ((WeightFile *)self)->file);
-    PyEval_RestoreThread(state);
-    return status == RECOUP_OK ? Py_NewRef(Py_None) : raise_status(status);
+    return none_after(state, recoup_home_rewrite(home->home, ((WeightFile *)self)->file));
 }
 
 static PyObject *borrow_home(PyObject *module, PyObject *args) {
@@ -87,8 +94,7 @@ static PyObject *borrow_home(PyObject *module, PyObject *args) {
     Py_ssize_t bytes = 0;
     if (!PyArg_ParseTuple(args, "O&n", parse_address, &data, &bytes)) return NULL;
     recoup_home *home = NULL;
-    recoup_status status = recoup_home_borrow(data, bytes, &home);
-    return wrap_home(status, home);
+    return wrap_home(recoup_home_borrow(data, bytes, &home), &home);
 }
 
 static PyObject *pin_home(PyObject *module, PyObject *args) {
@@ -98,9 +104,7 @@ static PyObject *pin_home(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "in", &device, &bytes)) return NULL;
     recoup_home *home = NULL;
     PyThreadState *state = PyEval_SaveThread();
-    recoup_status status = recoup_home_pin(device, bytes, &home);
-    PyEval_RestoreThread(state);
-    return wrap_home(status, home);
+    return home_after(state, recoup_home_pin(device, bytes, &home), &home);
 }
 
 static PyObject *count_pages(PyObject *module, PyObject *args) {
@@ -120,24 +124,19 @@ static PyObject *home_address(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 
 static PyObject *home_copy(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     recoup_home *copy = NULL;
-    recoup_status status = recoup_home_copy(((Home *)self)->home, &copy);
-    return wrap_home(status, copy);
+    return wrap_home(recoup_home_copy(((Home *)self)->home, &copy), &copy);
 }
 
 static PyObject *home_store(PyObject *self, PyObject *address) {
     void *data = NULL;
     if (!parse_address(address, (void *)&data)) return NULL;
     PyThreadState *state = PyEval_SaveThread();
-    recoup_status status = recoup_home_store(((Home *)self)->home, data);
-    PyEval_RestoreThread(state);
-    return status == RECOUP_OK ? Py_NewRef(Py_None) : raise_status(status);
+    return none_after(state, recoup_home_store(((Home *)self)->home, data));
 }
 
 static PyObject *home_load(PyObject *self, PyObject *for_writing) {
     PyThreadState *state = PyEval_SaveThread();
-    recoup_status status = recoup_home_load(((Home *)self)->home, for_writing == Py_True);
-    PyEval_RestoreThread(state);
-    return status == RECOUP_OK ? Py_NewRef(Py_None) : raise_status(status);
+    return none_after(state, recoup_home_load(((Home *)self)->home, for_writing == Py_True));
 }
 
 static PyObject *home_unload(PyObject *self, PyObject *Py_UNUSED(nothing)) {

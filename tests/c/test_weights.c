@@ -3,6 +3,7 @@
 #include "recoup/weights.h"
 #include "support/device.h"
 #include "support/faulty_disk.h"
+#include "support/model.h"
 
 #include <errno.h>
 #include <setjmp.h>
@@ -194,6 +195,64 @@ static void test_the_last_groups_of_forward_stay_for_backward(void **state) {
     }
 }
 
+/* `calls` has the digit of a group for each call. */
+static void run_calls(const char *calls) {
+    size_t count = strlen(calls);
+    for (size_t turn = 0; turn < 2 * count; turn++) {
+        recoup_direction direction = turn < count ? RECOUP_FORWARD : RECOUP_BACKWARD;
+        size_t group = calls[turn < count ? turn : (2 * count) - 1 - turn] - '0';
+        size_t slot = 0;
+        assert_false(
+            recoup_window_take(rig.window, rig.groups[group], direction, rig.stream, &slot));
+        compute(group, slot);
+        assert_false(recoup_window_give_back(rig.window, slot, rig.stream));
+        if (turn % count == count - 1) assert_false(recoup_window_end_pass(rig.window));
+    }
+}
+
+static recoup_plan *plan_calls(const char *calls, int32_t slots) {
+    static model sample;
+    model_write_chain(&sample, strlen(calls), 1 << 20);
+    for (size_t i = 0; calls[i]; i++) {
+        sample.calls[i].block = calls[i] - '0';
+        sample.calls[i].weight_bytes = (int64_t)(HOME_BYTES[0] + HOME_BYTES[1]);
+    }
+    recoup_request request = {
+        .links = {{.out_bytes_per_second = 1e9, .in_bytes_per_second = 1e9}},
+        .link_count = 1,
+        .streaming = {.kind = RECOUP_STREAM_ALL, .has_home = true, .slots = slots}};
+    recoup_profile *profile = NULL;
+    recoup_plan *plan = NULL;
+    assert_false(model_profile(&sample, &profile));
+    assert_false(recoup_plan_new(profile, &request, &plan));
+    recoup_profile_free(profile);
+    return plan;
+}
+
+static void test_a_step_fetches_what_its_plan_has_predicted(void **state) {
+    (void)state;
+    /* Blocks that are called several times in a row, and blocks out of their order. */
+    const char *steps[] = {"001112345", "024135"};
+    for (size_t trial = 0; trial < 6; trial++) {
+        const char *calls = steps[trial % 2];
+        int32_t slots = 1 + (int32_t)(trial / 2);
+        assert_false(recoup_window_set_slots(rig.window, slots));
+        recoup_groups_order(rig.groups, GROUPS);
+        run_calls(calls); /* The window learns the order. */
+        uint64_t expected_bytes[GROUPS];
+        for (size_t group = 0; group < GROUPS; group++)
+            expected_bytes[group] = recoup_group_fetched_bytes(rig.groups[group]);
+        recoup_plan *plan = plan_calls(calls, slots);
+        for (size_t i = 0; i < plan->load_count; i++)
+            expected_bytes[calls[plan->loads[i].call] - '0'] += plan->loads[i].bytes;
+        recoup_plan_free(plan);
+        run_calls(calls);
+        for (size_t group = 0; group < GROUPS; group++)
+            assert_int_equal(recoup_group_fetched_bytes(rig.groups[group]), expected_bytes[group]);
+    }
+    assert_step_is_right();
+}
+
 static void test_a_taken_slot_is_never_filled(void **state) {
     (void)state;
     size_t slots[3] = {0};
@@ -370,6 +429,7 @@ int main(int argument_count, char **arguments) {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
     const struct CMUnitTest tests[] = {
         TEST(test_the_last_groups_of_forward_stay_for_backward),
+        TEST(test_a_step_fetches_what_its_plan_has_predicted),
         TEST(test_a_taken_slot_is_never_filled),
         TEST(test_a_write_reaches_the_next_pass_but_not_the_checkpoint),
         TEST(test_a_failed_read_is_an_error_and_the_next_pass_tries_again),

@@ -28,7 +28,6 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from torch.nn import functional
@@ -105,11 +104,6 @@ def set_gpu_memory(machine: Machine | None) -> None:
     total_bytes = torch.cuda.mem_get_info()[1]
     usable_bytes = machine.memory_bytes - machine.overhead_bytes if machine else total_bytes
     torch.cuda.set_per_process_memory_fraction(min(usable_bytes / total_bytes, 1.0))
-
-
-def having_ram(ram_bytes: int) -> contextlib.AbstractContextManager:
-    """Homes leave a share of the machine's RAM free."""
-    return mock.patch("recoup._engine.total_ram_bytes", lambda: ram_bytes)
 
 
 def random_like(tensor: torch.Tensor, deviation: float = 1.0) -> torch.Tensor:
@@ -262,9 +256,8 @@ def under_recoup(
             leave_free(SYSTEM_BYTES + standin_counters()["pinned_bytes"])
 
     leave_free(taken_bytes)
-    with contextlib.nullcontext() if job.lora else having_ram(ram_bytes):
-        handle = recoup.apply(model, **settings)
-        result = report("recoup", train(video, job, clips, count_ram))
+    handle = recoup.apply(model, **settings)
+    result = report("recoup", train(video, job, clips, count_ram))
     print(handle.summary(), flush=True)
     set_gpu_memory(None)
     handle.remove()

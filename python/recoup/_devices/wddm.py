@@ -11,8 +11,8 @@ import sys
 
 from .. import _engine
 
-#: Windows lets a process pin half of the RAM, of which the engine takes nine tenths.
-PINNED_SHARE = 0.45
+#: Windows lets a process pin half of the RAM, of which the engine takes a share.
+PINNED_SHARE = _engine.RAM_SHARES["pinning"] / 2
 #: Users report spilling a little below the budget.
 _SAFE_SHARE = 31 / 32
 

@@ -29,8 +29,6 @@ from ..settings import Settings
 from .checkpoints import Checkpoints
 from .survey import address, span_bytes
 
-#: Pinned memory cannot be swapped, so this share of the machine's is always left free.
-_SPARE_RAM_SHARE = 1 / 8
 #: Less than this share of a block is cheaper to hold in memory than to write again.
 _REWRITE_SHARE = 1 / 32
 #: Windows cannot replace a mapping in place. There the paging file takes the written pages.
@@ -224,10 +222,7 @@ def is_exported(storage: UntypedStorage) -> bool:
 
 
 def has_spare_ram(count: int) -> bool:
-    total_bytes, free_bytes = _engine.total_ram_bytes(), _engine.free_ram_bytes()
-    # In a container, the machine's memory says nothing of the process's.
-    spare_bytes = _SPARE_RAM_SHARE * min(total_bytes, free_bytes + taken_bytes())
-    return free_bytes - count * ranks.ranks_on_node() > spare_bytes
+    return count < _engine.spare_ram_bytes(taken_bytes(), ranks.ranks_on_node())
 
 
 def taken_bytes(tier: Tier | None = None) -> int:

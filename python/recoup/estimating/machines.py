@@ -8,7 +8,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from .. import _json
+from .. import _engine, _json
 from .._devices import wddm
 from ..errors import ArgumentError
 from ..profiles.profile import MOST_BYTES
@@ -26,9 +26,9 @@ _GEFORCE, _LARGE_ADA, _OTHERS = 75, 45, 60
 _MEMORY_SHARE, _PCIE_SHARE = 0.8, 0.75
 # what the driver and CUDA's context take of the device, and the engine's share of the host's RAM.
 _OVERHEAD_BYTES = _GIB
-PINNED_SHARE = 0.75
+PINNED_SHARE = _engine.RAM_SHARES["values"]
 # Trained weights leave an eighth of the RAM free, beside what the system and Python take.
-_HOME_SHARE, SYSTEM_BYTES = 7 / 8, 4 * _GIB
+_HOME_SHARE, SYSTEM_BYTES = _engine.RAM_SHARES["homes"], 4 * _GIB
 
 
 @dataclass(frozen=True)

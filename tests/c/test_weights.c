@@ -43,8 +43,9 @@ static struct {
 
 static void *claim(void *context, size_t slot, size_t bytes) {
     (void)context;
-    assert_true(slot < MOST_SLOTS && bytes <= SLOT_BYTES);
+    assert_true(slot < MOST_SLOTS);
     if (!rig.slots[slot].data) rig.slots[slot] = device_allocate(rig.device, 1, SLOT_BYTES, 0);
+    assert_true(bytes <= rig.slots[slot].bytes);
     rig.claimed_count = RC_MAX(rig.claimed_count, slot + 1);
     return rig.slots[slot].data;
 }
@@ -149,16 +150,18 @@ static void compare(void *argument) {
     free(self);
 }
 
+static void compare_later(const char *found, size_t group, size_t home) {
+    comparison *self = malloc(sizeof *self);
+    *self = (comparison){found, rig.contents[group][home], HOME_BYTES[home]};
+    device_launch(rig.device, rig.stream, compare, self,
+                  &(standin_access){found, HOME_BYTES[home], false}, 1);
+}
+
 /* Queues the block's kernels. */
 static void compute(size_t group, size_t slot) {
-    for (size_t i = 0; i < HOMES; i++) {
-        comparison *self = malloc(sizeof *self);
-        const char *found =
-            (char *)rig.slots[slot].data + recoup_group_offset(rig.groups[group], i);
-        *self = (comparison){found, rig.contents[group][i], HOME_BYTES[i]};
-        device_launch(rig.device, rig.stream, compare, self,
-                      &(standin_access){found, HOME_BYTES[i], false}, 1);
-    }
+    const char *memory = rig.slots[slot].data;
+    for (size_t i = 0; i < HOMES; i++)
+        compare_later(memory + recoup_group_offset(rig.groups[group], i), group, i);
 }
 
 static recoup_status run_pass(recoup_direction direction, bool gives_back_early) {
@@ -250,6 +253,25 @@ static void test_a_step_fetches_what_its_plan_has_predicted(void **state) {
         for (size_t group = 0; group < GROUPS; group++)
             assert_int_equal(recoup_group_fetched_bytes(rig.groups[group]), expected_bytes[group]);
     }
+    assert_step_is_right();
+}
+
+/* On CUDA the pinned homes are copied in parts, between the pieces of the others. */
+static void test_a_group_may_mix_every_kind_of_home(void **state) {
+    (void)state;
+    enum { COUNT = GROUPS * HOMES };
+    recoup_home *homes[COUNT];
+    for (size_t i = 0; i < COUNT; i++) homes[i] = rig.homes[i % GROUPS][i / GROUPS];
+    recoup_group *group = NULL;
+    assert_false(recoup_group_new(rig.window, homes, COUNT, &group));
+    rig.slots[0] = device_allocate(rig.device, 1, recoup_group_bytes(group), 0);
+    size_t slot = 0;
+    assert_false(recoup_window_take(rig.window, group, RECOUP_FORWARD, rig.stream, &slot));
+    for (size_t i = 0; i < COUNT; i++)
+        compare_later((char *)rig.slots[slot].data + recoup_group_offset(group, i), i % GROUPS,
+                      i / GROUPS);
+    assert_false(recoup_window_give_back(rig.window, slot, rig.stream));
+    recoup_group_free(group);
     assert_step_is_right();
 }
 
@@ -430,6 +452,7 @@ int main(int argument_count, char **arguments) {
     const struct CMUnitTest tests[] = {
         TEST(test_the_last_groups_of_forward_stay_for_backward),
         TEST(test_a_step_fetches_what_its_plan_has_predicted),
+        TEST(test_a_group_may_mix_every_kind_of_home),
         TEST(test_a_taken_slot_is_never_filled),
         TEST(test_a_write_reaches_the_next_pass_but_not_the_checkpoint),
         TEST(test_a_failed_read_is_an_error_and_the_next_pass_tries_again),

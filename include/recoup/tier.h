@@ -20,7 +20,8 @@ typedef struct recoup_tier recoup_tier;
 #define RECOUP_AUTO_CAPACITY SIZE_MAX /* as a capacity: a fair share of what is free */
 
 /* One file without a name in `folder`, for values of `device`. `ranks` processes share the folder's
- * free space. Returns RECOUP_IO if the folder is missing, is not a directory or is read-only.
+ * free space. Returns RECOUP_IO if the folder is missing, is not a directory or is read-only, and
+ * RECOUP_FULL if the driver refuses to pin the staging buffers.
  *
  * A value takes whole pages of 4 KiB, and has a checksum (CRC-32C) that every read verifies. A
  * transfer that fails, or whose bytes come back changed, gives RECOUP_IO, and the tier stays

@@ -145,7 +145,8 @@ RECOUP_API recoup_status recoup_window_expect(recoup_window *window, recoup_grou
                                               recoup_direction direction, void *stream);
 
 /* Afterwards work queued on `stream` finds the group in `*slot`, until that is given back.
- * RECOUP_IO if a file could not be read, or gave other bytes than before. */
+ * RECOUP_IO if a file could not be read, or gave other bytes than before. RECOUP_FULL if the driver
+ * refuses to pin the staging buffers, which the first home that is not pinned needs. */
 RECOUP_API recoup_status recoup_window_take(recoup_window *window, recoup_group *group,
                                             recoup_direction direction, void *stream, size_t *slot);
 

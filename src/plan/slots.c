@@ -3,16 +3,15 @@
 #include "base/error.h"
 #include "graph/prefetch.h"
 
-/* Calls of one block that follow each other. They need its weights from `from` to before `until`.
- */
+/* Consecutive calls of one block. They need its weights from point `from` to before `until`. */
 typedef struct timed_turn {
-    rc_turn turn; /* first, so that the two convert */
+    rc_turn turn; /* first, so that `add_load` can cast it */
     recoup_load load;
     size_t from, until;
 } timed_turn;
 
 typedef struct lister {
-    rc_prefetcher prefetcher; /* likewise */
+    rc_prefetcher prefetcher; /* first, for the same reason */
     rc_loader *loader;
     size_t point;
 } lister;
@@ -29,7 +28,7 @@ static recoup_status add_load(rc_prefetcher *prefetcher, size_t slot, rc_turn *t
     return RECOUP_OK;
 }
 
-/* Returns how many there are. `first_points` is for each call. */
+/* Lists one pass's turns, and returns their number. `first_points` has a point for each call. */
 static size_t list_turns(const recoup_profile *profile, const rc_placement *placement,
                          recoup_direction direction, const size_t *first_points,
                          timed_turn *turns) {

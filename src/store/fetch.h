@@ -11,8 +11,8 @@ typedef struct rc_member {
 } rc_member;
 
 struct recoup_group {
-    rc_turn turn;             /* first, so that the two convert */
-    size_t turns_in_a_row[2]; /* that it had last time, by recoup_direction */
+    rc_turn turn;             /* first, so that it can be cast to its group */
+    size_t turns_in_a_row[2]; /* that the group had last time, by recoup_direction */
     recoup_window *window;
     size_t room_bytes, weight_bytes, unpinned_bytes;
     uint64_t fetched_bytes;

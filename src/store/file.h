@@ -35,11 +35,13 @@ recoup_status rc_file_take(rc_file *file, size_t bytes, bool is_writable, rc_ext
 void rc_file_give(rc_file *file, rc_extent extent);
 
 /* Moves two parts of memory in turn to or from the `extents` laid end to end, starting `skip_bytes`
- * into them. Returns RECOUP_FULL if the file cannot grow. */
+ * into them. Unless the file is cached, addresses, offsets and sizes are whole pages. Returns
+ * RECOUP_FULL if the file cannot grow. */
 recoup_status rc_file_move(rc_file *file, rc_direction direction, const rc_extents *extents,
                            size_t skip_bytes, rc_part first, rc_part second);
 
-/* Moves a piece of what the `extents` hold, and unless the file is cached the rest of its pages. */
+/* Moves a piece of what the `extents` hold. The wanted bytes lie `piece.skip_bytes` into `pages`.
+ * Unless the file is cached, the rest of their first and last page is moved too. */
 recoup_status rc_file_move_piece(rc_file *file, rc_direction direction, const rc_extents *extents,
                                  rc_piece piece, char *pages);
 

@@ -34,7 +34,7 @@ static size_t padded_bytes(const recoup_home *home) {
 void recoup_home_free(recoup_home *home) {
     if (!home || atomic_fetch_sub(&home->references, 1) != 1) return;
     if (home->file) rc_os_unmap(pages_of(home), padded_bytes(home));
-    /* The room of any other may still be mapped by a copy. */
+    /* Only a writable home gives its room back. recoup_home_copy may have mapped any other's. */
     if (home->file && home->kind == RC_HOME_WRITABLE) rc_file_give(home->file, home->extent);
     if (rc_cuda_try_enter(&home->cuda)) {
         rc_unpin(&home->cuda, RC_PIN_HOME, home->data);
@@ -95,7 +95,7 @@ recoup_pages recoup_pages_count(void *data, size_t bytes, bool drop) {
     return self.pages;
 }
 
-/* Where the system does not say which pages have been written to, it copies all. */
+/* Copies the pages that have been written to, or all if the system does not say which they are. */
 static void copy_written(char *mapping, size_t bytes, char *copy) {
     bytes = rc_round_up(bytes, rc_os_page_bytes());
     if (!rc_os_visit_pages(mapping, bytes, visit_run, &(census){.mapping = mapping, .copy = copy}))

@@ -20,7 +20,7 @@ double rc_spare_ram_bytes(double share, size_t held_bytes, int ranks);
 typedef enum rc_pinning {
     RC_PIN_BUFFERS,  /* may exceed Windows' share, since all that is not pinned depends on them */
     RC_PIN_HOME,     /* kernels can use it at the host's address */
-    RC_PIN_IN_PLACE, /* the caller's pages at `*data`, which on Windows only copies can use */
+    RC_PIN_IN_PLACE, /* the caller's pages at `*data`; on Windows, kernels cannot use them */
 } rc_pinning;
 
 /* Both need the context to be current. Pinning gives RECOUP_FULL if it is refused. Unpinning also

@@ -20,7 +20,8 @@ static recoup_status carry_on_cuda(rc_trip *trip) {
     const rc_cuda *cuda = &trip->lane->cuda;
     rc_stream stream = trip->lane->staging.stream;
     RC_TRY(rc_cuda_enter_aside(cuda));
-    /* Staging would wait for the event anyway, and then seem to be that much slower. */
+    /* A timed trip waits before its clock starts, or the gauge would count the time of the earlier
+     * kernels. Any other only queues copies, so it leaves the waiting to the stream. */
     recoup_status status = trip->timed_bytes
                                ? RC_CUDA(cuda, cuEventSynchronize, trip->ready)
                                : RC_CUDA(cuda, cuStreamWaitEvent, stream, trip->ready, 0);

@@ -17,12 +17,13 @@ typedef struct rc_lane {
     rc_gauge *gauge;
 } rc_lane;
 
-/* The caller fills in the first three, and zeroes the rest. It can be started again and again. */
+/* One transfer on a lane. The caller fills in the first three fields, and zeroes the rest. A trip
+ * can be started again once it has been awaited. */
 typedef struct rc_trip {
     /* Runs on the lane, with the context current. After a failure the lane drains its stream. */
     recoup_status (*carry)(void *context);
     void *context;
-    size_t timed_bytes; /* that the thread itself moves; it only queues any others */
+    size_t timed_bytes; /* for the gauge: what `carry` reads or writes, and does not merely queue */
 
     rc_lane *lane;
     rc_event ready; /* follows the work that was queued before the trip */
@@ -47,11 +48,11 @@ recoup_status rc_trip_start(rc_trip *trip, rc_lane *lane, void *stream);
 /* Waits for a small part of a second at most. Returns whether awaiting would no longer wait. */
 bool rc_trip_await_briefly(rc_trip *trip);
 
-/* Waits until `carry` has returned. Finishing also returns the outcome, and notes its cause. */
+/* Both wait until `carry` has returned. The second returns its status, with a failure's cause. */
 void rc_trip_await(rc_trip *trip);
 recoup_status rc_trip_finish(rc_trip *trip);
 
-/* For one that is not running. */
+/* Frees what a trip holds. It must not be running. */
 void rc_trip_clear(rc_trip *trip);
 
 #endif

@@ -55,7 +55,7 @@ typedef struct route {
     rc_stream stream;
 } route;
 
-/* A move that is queued holds up its stream, so there each buffer has a stream of its own. */
+/* A queued move holds up its stream, so in a copy with `host` each buffer has its own stream. */
 static route route_of(const rc_staging *self, const rc_staged_copy *copy, size_t index) {
     size_t buffer = (self->first_buffer + index) % RC_BUFFERS;
     return (route){rc_piece_of(copy->lead_bytes, copy->bytes, self->buffer_bytes, index), buffer,
@@ -118,7 +118,7 @@ recoup_status rc_staging_copy(rc_staging *self, const rc_staged_copy *copy) {
     return status;
 }
 
-/* The copies share a stream, so the last one follows all others. */
+/* The pieces share a stream, so it is enough to wait for the buffer that was used last. */
 recoup_status rc_staging_await(rc_staging *self) {
     RC_TRY(await_buffer(self, (self->first_buffer + 1) % RC_BUFFERS));
     self->is_busy[self->first_buffer] = false;

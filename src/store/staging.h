@@ -26,7 +26,7 @@ typedef struct rc_staging {
     rc_queued_move *oldest, *newest;
 } rc_staging;
 
-/* It has `host` or `move`, and one staging serves only one of the two. */
+/* A copy has either `host` or `move`. All copies of one staging must have the same of the two. */
 typedef struct rc_staged_copy {
     rc_direction direction;
     char *device;
@@ -53,7 +53,7 @@ void rc_staging_close(rc_staging *staging);
 /* Pins the buffers now, and not at the first copy. Returns RECOUP_FULL if the driver refuses. */
 recoup_status rc_staging_pin(rc_staging *staging);
 
-/* Its last pieces may still be queued when it returns. After a failure, drain the stream. */
+/* The copy's last pieces may still be queued on return. After a failure, drain the stream. */
 recoup_status rc_staging_copy(rc_staging *staging, const rc_staged_copy *copy);
 
 /* Waits until the copies with `move` have been made. */

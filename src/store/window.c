@@ -8,8 +8,8 @@ enum { DEFAULT_SLOTS = 2 };
 enum { DEVICE_ALIGNMENT_BYTES = 512 };
 
 struct recoup_window {
-    rc_prefetcher
-        prefetcher; /* first, so that the two convert; each slot's `copy` is an rc_fetch */
+    /* First, so that `fill` can cast it to the window. Each slot's `copy` is an rc_fetch. */
+    rc_prefetcher prefetcher;
     recoup_window_host host;
     rc_lane lane;
     rc_gauge gauge;
@@ -126,6 +126,7 @@ recoup_status recoup_window_give_back(recoup_window *window, size_t slot_index, 
     recoup_group *latest = window->latest;
     if (!latest) return RECOUP_OK;
     recoup_direction direction = window->direction;
+    /* A block that was called several times in a row last time keeps its slot for those calls. */
     bool comes_again = window->latest_turns < latest->turns_in_a_row[direction];
     window->stream = stream;
     return rc_prefetch(prefetcher, comes_again ? &latest->turn : latest->turn.next[direction],

@@ -3,6 +3,7 @@
 #include "recoup/weights.h"
 #include "support/device.h"
 #include "support/faulty_disk.h"
+#include "support/model.h"
 
 #include <errno.h>
 #include <setjmp.h>
@@ -42,8 +43,9 @@ static struct {
 
 static void *claim(void *context, size_t slot, size_t bytes) {
     (void)context;
-    assert_true(slot < MOST_SLOTS && bytes <= SLOT_BYTES);
+    assert_true(slot < MOST_SLOTS);
     if (!rig.slots[slot].data) rig.slots[slot] = device_allocate(rig.device, 1, SLOT_BYTES, 0);
+    assert_true(bytes <= rig.slots[slot].bytes);
     rig.claimed_count = RC_MAX(rig.claimed_count, slot + 1);
     return rig.slots[slot].data;
 }
@@ -148,16 +150,18 @@ static void compare(void *argument) {
     free(self);
 }
 
+static void compare_later(const char *found, size_t group, size_t home) {
+    comparison *self = malloc(sizeof *self);
+    *self = (comparison){found, rig.contents[group][home], HOME_BYTES[home]};
+    device_launch(rig.device, rig.stream, compare, self,
+                  &(standin_access){found, HOME_BYTES[home], false}, 1);
+}
+
 /* Queues the block's kernels. */
 static void compute(size_t group, size_t slot) {
-    for (size_t i = 0; i < HOMES; i++) {
-        comparison *self = malloc(sizeof *self);
-        const char *found =
-            (char *)rig.slots[slot].data + recoup_group_offset(rig.groups[group], i);
-        *self = (comparison){found, rig.contents[group][i], HOME_BYTES[i]};
-        device_launch(rig.device, rig.stream, compare, self,
-                      &(standin_access){found, HOME_BYTES[i], false}, 1);
-    }
+    const char *memory = rig.slots[slot].data;
+    for (size_t i = 0; i < HOMES; i++)
+        compare_later(memory + recoup_group_offset(rig.groups[group], i), group, i);
 }
 
 static recoup_status run_pass(recoup_direction direction, bool gives_back_early) {
@@ -192,6 +196,83 @@ static void test_the_last_groups_of_forward_stay_for_backward(void **state) {
                          (((size_t)2 * GROUPS) - slots) * (HOME_BYTES[0] + HOME_BYTES[1]));
         assert_int_equal(rig.claimed_count, slots);
     }
+}
+
+/* `calls` has the digit of a group for each call. */
+static void run_calls(const char *calls) {
+    size_t count = strlen(calls);
+    for (size_t turn = 0; turn < 2 * count; turn++) {
+        recoup_direction direction = turn < count ? RECOUP_FORWARD : RECOUP_BACKWARD;
+        size_t group = calls[turn < count ? turn : (2 * count) - 1 - turn] - '0';
+        size_t slot = 0;
+        assert_false(
+            recoup_window_take(rig.window, rig.groups[group], direction, rig.stream, &slot));
+        compute(group, slot);
+        assert_false(recoup_window_give_back(rig.window, slot, rig.stream));
+        if (turn % count == count - 1) assert_false(recoup_window_end_pass(rig.window));
+    }
+}
+
+static recoup_plan *plan_calls(const char *calls, int32_t slots) {
+    static model sample;
+    model_write_chain(&sample, strlen(calls), 1 << 20);
+    for (size_t i = 0; calls[i]; i++) {
+        sample.calls[i].block = calls[i] - '0';
+        sample.calls[i].weight_bytes = (int64_t)(HOME_BYTES[0] + HOME_BYTES[1]);
+    }
+    recoup_request request = {
+        .links = {{.out_bytes_per_second = 1e9, .in_bytes_per_second = 1e9}},
+        .link_count = 1,
+        .streaming = {.kind = RECOUP_STREAM_ALL, .has_home = true, .slots = slots}};
+    recoup_profile *profile = NULL;
+    recoup_plan *plan = NULL;
+    assert_false(model_profile(&sample, &profile));
+    assert_false(recoup_plan_new(profile, &request, &plan));
+    recoup_profile_free(profile);
+    return plan;
+}
+
+static void test_a_step_fetches_what_its_plan_has_predicted(void **state) {
+    (void)state;
+    /* Blocks that are called several times in a row, and blocks out of their order. */
+    const char *steps[] = {"001112345", "024135"};
+    for (size_t trial = 0; trial < 6; trial++) {
+        const char *calls = steps[trial % 2];
+        int32_t slots = 1 + (int32_t)(trial / 2);
+        assert_false(recoup_window_set_slots(rig.window, slots));
+        recoup_groups_order(rig.groups, GROUPS);
+        run_calls(calls); /* The window learns the order. */
+        uint64_t expected_bytes[GROUPS];
+        for (size_t group = 0; group < GROUPS; group++)
+            expected_bytes[group] = recoup_group_fetched_bytes(rig.groups[group]);
+        recoup_plan *plan = plan_calls(calls, slots);
+        for (size_t i = 0; i < plan->load_count; i++)
+            expected_bytes[calls[plan->loads[i].call] - '0'] += plan->loads[i].bytes;
+        recoup_plan_free(plan);
+        run_calls(calls);
+        for (size_t group = 0; group < GROUPS; group++)
+            assert_int_equal(recoup_group_fetched_bytes(rig.groups[group]), expected_bytes[group]);
+    }
+    assert_step_is_right();
+}
+
+/* On CUDA the pinned homes are copied in parts, between the pieces of the others. */
+static void test_a_group_may_mix_every_kind_of_home(void **state) {
+    (void)state;
+    enum { COUNT = GROUPS * HOMES };
+    recoup_home *homes[COUNT];
+    for (size_t i = 0; i < COUNT; i++) homes[i] = rig.homes[i % GROUPS][i / GROUPS];
+    recoup_group *group = NULL;
+    assert_false(recoup_group_new(rig.window, homes, COUNT, &group));
+    rig.slots[0] = device_allocate(rig.device, 1, recoup_group_bytes(group), 0);
+    size_t slot = 0;
+    assert_false(recoup_window_take(rig.window, group, RECOUP_FORWARD, rig.stream, &slot));
+    for (size_t i = 0; i < COUNT; i++)
+        compare_later((char *)rig.slots[slot].data + recoup_group_offset(group, i), i % GROUPS,
+                      i / GROUPS);
+    assert_false(recoup_window_give_back(rig.window, slot, rig.stream));
+    recoup_group_free(group);
+    assert_step_is_right();
 }
 
 static void test_a_taken_slot_is_never_filled(void **state) {
@@ -370,6 +451,8 @@ int main(int argument_count, char **arguments) {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
     const struct CMUnitTest tests[] = {
         TEST(test_the_last_groups_of_forward_stay_for_backward),
+        TEST(test_a_step_fetches_what_its_plan_has_predicted),
+        TEST(test_a_group_may_mix_every_kind_of_home),
         TEST(test_a_taken_slot_is_never_filled),
         TEST(test_a_write_reaches_the_next_pass_but_not_the_checkpoint),
         TEST(test_a_failed_read_is_an_error_and_the_next_pass_tries_again),

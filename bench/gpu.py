@@ -24,9 +24,9 @@ import recoup
 from recoup._devices.device import Device
 from recoup._devices.registry import device_for
 from recoup.checking import sizes
-from recoup.checking.model import Shape
 from recoup.checking.training import Around, Cost, Training
 from recoup.checking.trials import FULL, attention_trials
+from recoup.checking.wan import Shape
 from recoup.settings import format_bytes
 
 TARGET_RATIO = 0.85  # of full checkpointing's time, at its peak

@@ -19,7 +19,7 @@ from ._devices.registry import device_for
 from ._model.hooks import ModelSite
 from ._model.model import ManagedModel
 from ._model.patch import Patch
-from ._model.weights import WeightsSite
+from ._model.weights_site import WeightsSite
 from ._pytorch import keys, patches
 from ._pytorch.wrappers import unwrap
 from .blocks import FoundBlock, Selector, blocks_to_manage

@@ -12,8 +12,8 @@ import recoup
 from recoup._devices.device import Room
 from recoup._devices.registry import device_for
 from recoup.checking import sizes, trials
-from recoup.checking.model import VideoTransformer
 from recoup.checking.reference import Reference
+from recoup.checking.wan import VideoTransformer
 from support.commands import json_of, refusal_of, run
 from support.gpu import expecting_problems, standin
 

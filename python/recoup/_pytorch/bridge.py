@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from ..errors import RecoupError
-from . import checksums, keys, operators, private, storages, weights
+from . import checksums, keys, moved_weights, operators, private, storages
 
 
 @private.untraced
@@ -75,7 +75,7 @@ def connect() -> None:
             copy_view=storages.copy_view,
             allocate=storages.allocate,
             address=storages.address,
-            shifted_view=weights.shifted_view,
+            shifted_view=moved_weights.shifted_view,
             storage_pointer=private.storage_pointer,
             dtype_traits=_dtype_traits,
             is_foreign=_is_foreign,

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .. import _engine
 from .._devices.device import Device
-from .._pytorch import checksums, operators, private, storages, subclasses, weights
+from .._pytorch import checksums, moved_weights, operators, private, storages, subclasses
 from .._ranks import sharding
 from .._ranks.votes import RerunVote
 from ..errors import RecoupError
@@ -433,7 +433,7 @@ class Call(_engine.Call):
 
     @private.untraced
     def find_weight(self, *description: Any) -> Tensor:
-        return weights.find(self.owner.title, *description)
+        return moved_weights.find(self.owner.title, *description)
 
     @private.untraced
     def rerun(self, tensors: list[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._pytorch import subclasses, weights
+from .._pytorch import moved_weights, subclasses
 from ..errors import RecoupError
 
 View = tuple[torch.dtype, torch.Size, tuple[int, ...]]
@@ -40,7 +40,7 @@ def error(title: str, what: str, details: tuple[Any, ...]) -> RecoupError:
         expected, found = map(_describe, details)
         return rerun_error(title, f"saved {found} where forward saved {expected}")
     if what.endswith("weight"):
-        return weights.error(title, what, *details)
+        return moved_weights.error(title, what, *details)
     tensor = f"{details[0]} {list(details[1])}"
     if what == "written":
         return subclasses.written_error(title, tensor, *details[2:])

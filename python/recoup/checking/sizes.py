@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from .._devices.device import Device
-from .model import Shape
+from .wan import Shape
 
 #: 81 frames of 480x832, which are 32,760 tokens.
 WAN_1_3B = Shape(30, 12, 128, 8960, 512, 4096, (21, 60, 104), lora_rank=32)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._devices.device import Device
 from .._devices.peak import measure_peak
-from .model import CHANNELS, Shape, VideoTransformer
+from .wan import CHANNELS, Shape, VideoTransformer
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
 full_checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)

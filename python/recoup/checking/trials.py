@@ -17,10 +17,10 @@ from .._devices.device import Device
 from ..errors import RecoupWarning
 from ..handle import Handle, apply
 from ..settings import format_bytes
-from .model import Shape
 from .reference import Agreement, Reference
 from .sizes import shallow
 from .training import Cost, Training
+from .wan import Shape
 
 FULL = "full checkpointing"
 _KERNELS = {

@@ -22,7 +22,6 @@ from .. import __version__
 from .._devices.device import Device
 from .._devices.registry import device_for
 from ..checking import sizes
-from ..checking.model import Shape
 from ..checking.trials import (
     Trial,
     attention_trials,
@@ -30,6 +29,7 @@ from ..checking.trials import (
     full_fine_tuning_trials,
     streaming_trials,
 )
+from ..checking.wan import Shape
 from ..errors import ArgumentError
 from ..settings import format_bytes, parse_folder
 

@@ -1,8 +1,8 @@
 #include "history/match.h"
 
 #include "base/error.h"
+#include "budget/limit.h"
 #include "graph/model.h"
-#include "plan/budget.h"
 
 /* A step that makes no new gradients says nothing of one that does. */
 static bool can_stand_for(const rc_call *traced, const rc_call *call) {

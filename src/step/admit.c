@@ -2,7 +2,7 @@
  * come, and what a device's readings leave in doubt make plans leaner, but refuse nothing. */
 #include "step/admit.h"
 
-#include "plan/budget.h"
+#include "budget/limit.h"
 #include "step/request.h"
 
 /* The user is told again when a step passes the budget by this share of it more than any before. */

@@ -4,8 +4,8 @@
  * step's sizes, and planned for. */
 #include "step/forecast.h"
 
+#include "budget/limit.h"
 #include "history/match.h"
-#include "plan/budget.h"
 #include "step/lean.h"
 #include "step/learn.h"
 #include "step/need.h"

@@ -4,7 +4,7 @@
  * only has to reach to the next block, and an error in the rest costs no more than time. */
 #include "step/guard.h"
 
-#include "plan/budget.h"
+#include "budget/limit.h"
 #include "step/lingering.h"
 #include "step/measure.h"
 #include "step/need.h"

@@ -1,7 +1,7 @@
 #include "step/lean.h"
 
+#include "budget/limit.h"
 #include "history/match.h"
-#include "plan/budget.h"
 #include "plan/frontier.h"
 
 /* Peaks within this ratio count as equal, and the faster option is taken. */

@@ -1,6 +1,6 @@
 #include "step/learn.h"
 
-#include "plan/budget.h"
+#include "budget/limit.h"
 
 static rc_sample sample_of(const recoup_tape *call) {
     const rc_tape *tape = &call->tape;

@@ -1,5 +1,5 @@
 /* Makes ledgers and clients, and answers questions about them. */
-#include "plan/budget.h"
+#include "budget/limit.h"
 #include "step/learn.h"
 #include "step/request.h"
 #include "step/step.h"

@@ -1,6 +1,6 @@
 #include "step/lingering.h"
 
-#include "plan/budget.h"
+#include "budget/limit.h"
 #include "tape/replay.h"
 
 void rc_lingering_add(recoup_tape *call) {

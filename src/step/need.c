@@ -1,7 +1,7 @@
 #include "step/need.h"
 
+#include "budget/limit.h"
 #include "history/match.h"
-#include "plan/budget.h"
 #include "plan/frontier.h"
 #include "step/lean.h"
 

@@ -1,6 +1,6 @@
 #include "step/request.h"
 
-#include "plan/budget.h"
+#include "budget/limit.h"
 #include "plan/search.h"
 
 void rc_links_clear(rc_links *links) {

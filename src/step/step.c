@@ -1,6 +1,6 @@
 #include "step/step.h"
 
-#include "plan/budget.h"
+#include "budget/limit.h"
 #include "step/admit.h"
 #include "step/forecast.h"
 #include "step/guard.h"

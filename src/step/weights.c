@@ -1,14 +1,9 @@
 /* Decides between steps which blocks' weights stay on the device. */
-#include "plan/budget.h"
+#include "budget/limit.h"
+#include "budget/staying.h"
 #include "plan/problem.h"
 #include "step/learn.h"
 #include "step/request.h"
-
-/* Moving weights takes time once, and timings jitter. A new choice must gain this share of a step.
- */
-#define LEAST_GAIN 0.005
-
-enum { USUAL_SLOTS = 2 };
 
 static recoup_status check_weights(const recoup_client *client, const recoup_weights *weights) {
     const recoup_link *link = &weights->link;
@@ -40,7 +35,7 @@ recoup_status recoup_client_set_weights(recoup_client *client, const recoup_weig
     client->weights.streamed = NULL;
     client->weights.link.capacity_bytes = 0;
     if (has_moved || streams) client->ledger->programs.changes++;
-    /* The first step's peak has had its say in this choice. */
+    /* This choice has allowed for the first step's peak, which no longer bounds the floor. */
     if (has_moved) client->first_peak_bytes = 0;
     return RECOUP_OK;
 }
@@ -79,7 +74,7 @@ typedef struct inquiry {
     recoup_weights_plan *answer;
 } inquiry;
 
-/* Of the blocks that `streamed` keeps, and of the slots for the others. */
+/* What the device holds of the blocks that stay, and for the slots of the streamed blocks. */
 static int64_t device_bytes(const inquiry *self, int32_t slots) {
     int64_t staying_bytes = 0;
     int64_t largest_bytes = 0;
@@ -93,7 +88,7 @@ static int64_t device_bytes(const inquiry *self, int32_t slots) {
     return staying_bytes + (slots * largest_bytes);
 }
 
-/* What the values may take once the weights take `weight_bytes`. Advice is not heeded. */
+/* What the values may take once the weights take `weight_bytes`, leaving the cap aside. */
 static int64_t room_bytes(const inquiry *self, int64_t weight_bytes) {
     recoup_start start = self->request->start;
     int64_t freed_bytes = self->request->held_bytes - weight_bytes;
@@ -121,7 +116,7 @@ static void set_present(const inquiry *self) {
     self->answer->slots = self->client->weights.slots;
 }
 
-/* Sets whether the answer so far leaves room for `peak_bytes`, grown. */
+/* Sets whether the choice so far leaves room for `peak_bytes` times the step's growth. */
 static bool judge(const inquiry *self, int64_t peak_bytes) {
     int64_t spare_bytes = room_bytes(self, device_bytes(self, self->answer->slots)) -
                           (int64_t)((double)peak_bytes * self->request->growth);
@@ -183,7 +178,7 @@ static recoup_status choose(inquiry *self) {
         status =
             rc_request_plan(self->client->ledger, &self->trace->profile, &self->links, &present);
     if (present && present->shown.fits &&
-        present->shown.seconds * (1 - LEAST_GAIN) <= best->shown.seconds)
+        present->shown.seconds * (1 - RC_LEAST_GAIN) <= best->shown.seconds)
         (void)judge(self, present->shown.peak_bytes);
     else
         take_choice(self, &best->shown);
@@ -208,7 +203,7 @@ static recoup_status answer(inquiry *self) {
     /* The coming step has not been measured, so it gets all the room if it may need more. */
     set_present(self);
     if (judge(self, (int64_t)((double)floor_bytes * RC_PROJECTION_CAUTION))) return RECOUP_OK;
-    set_all(self, true, USUAL_SLOTS);
+    set_all(self, true, RC_USUAL_SLOTS);
     (void)judge(self, floor_bytes);
     return RECOUP_OK;
 }
@@ -219,7 +214,7 @@ recoup_status recoup_client_plan_weights(recoup_client *client,
     RC_TRY(rc_budget_check(request->budget));
     RC_TRY(rc_start_check(&request->start));
     if (request->budget.kind == RECOUP_BUDGET_EXTRA || !(request->growth >= 1) ||
-        request->growth > 1e3 || request->held_bytes < 0 ||
+        request->growth > RC_MOST_GROWTH || request->held_bytes < 0 ||
         request->held_bytes > RC_MAX_GRAPH_BYTES || !client->weights.block_count)
         return rc_fail(RECOUP_INVALID, "the request for the weights is out of range");
     inquiry self = {.client = client, .request = request, .trace = largest_trace(client)};

@@ -16,7 +16,7 @@ target_link_libraries(engine_support PUBLIC store_support)
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
 if(RECOUP_SANITIZE MATCHES thread)
     # These start no thread.
-    list(FILTER test_sources EXCLUDE REGEX "test_(budget|optimum|plans|refusals)")
+    list(FILTER test_sources EXCLUDE REGEX "test_(budget|controller|counters|optimum|plans|refusals|staying)")
 endif()
 foreach(source IN LISTS test_sources)
     cmake_path(GET source STEM name)

@@ -1,100 +1,17 @@
 """What recoup makes of CUDA's counters, which are made up here, so that no GPU is needed."""
 
-import random
 from unittest import mock
 
 import pytest
 import torch
 
 import recoup
-from recoup._devices.cuda_counters import Counters, Meter, read_counters
-from recoup._devices.cuda_memory import CudaMemory
+from recoup._devices.cuda_memory import CudaMemory, read_counters
 from recoup._devices.device import Room
 from recoup._pytorch import private
 from recoup._tape.global_state import KernelSettings
 
 GIB = 2**30
-
-
-class Allocator:
-    """Counts as PyTorch's caching allocator does."""
-
-    def __init__(self):
-        self.current = self.peak = self.allocated = self.true_peak = 0
-
-    def change(self, *sizes):
-        for size in sizes:
-            self.current += size
-            self.allocated += max(size, 0)
-            self.peak = max(self.peak, self.current)
-            self.true_peak = max(self.true_peak, self.current)
-
-    def read(self):
-        return Counters(self.current, self.peak, self.allocated, reserved_bytes=GIB)
-
-
-@pytest.fixture
-def allocator():
-    """It holds 100 bytes, and once held 1,000."""
-    allocator = Allocator()
-    allocator.change(1000, -900)
-    return allocator
-
-
-@pytest.mark.parametrize(
-    ("sizes", "expected"),
-    [
-        ((), (100, 100, 100)),
-        ((50, 30, -50), (130, 180, 130)),
-        ((50, -50, 50, -50), (100, 200, 100)),
-        ((600, -600, 600, -600), (100, 1000, 100)),
-        ((2000, -2000, 500), (600, 2100, 2100)),
-    ],
-    ids=["idle", "workspace", "two_in_turn", "capped_by_the_old_peak", "new_peak_is_exact"],
-)
-def test_meter_bounds_the_peak_between_two_readings(allocator, sizes, expected):
-    meter = Meter(allocator.read)
-    allocator.change(*sizes)
-    assert meter() == expected
-
-
-def test_meter_follows_the_users_resets(allocator):
-    meter = Meter(allocator.read)
-    allocator.allocated = 0
-    allocator.change(70, -70)
-    assert meter() == (100, 170, 100)
-    allocator.peak = allocator.current
-    allocator.change(40, -40, 40, -40)
-    assert meter() == (100, 140, 140)
-
-
-def test_meter_does_not_show_what_a_collection_frees(allocator):
-    meter = Meter(allocator.read)
-    meter.note_collection(True)
-    allocator.change(-60)
-    meter.note_collection(False)
-    assert meter() == (100, 100, 100)
-    allocator.change(50, -20)
-    assert meter() == (130, 150, 130)
-
-
-def test_true_peak_always_lies_within_the_meters_bounds():
-    draw = random.Random(0)
-    allocator, live = Allocator(), []
-    meter = Meter(allocator.read)
-    for _ in range(2000):
-        allocator.true_peak = allocator.current
-        if draw.random() < 0.1:
-            allocator.peak = allocator.current
-        for _ in range(draw.randrange(6)):
-            if live and draw.random() < 0.5:
-                allocator.change(-live.pop(draw.randrange(len(live))))
-            else:
-                live.append(draw.randrange(1, 1000))
-                allocator.change(live[-1])
-        now, most, least = meter()
-        assert now == allocator.current
-        assert least <= allocator.true_peak <= most
 
 
 def room_on_80_gib(*, outside=0, fraction=1.0, **more):

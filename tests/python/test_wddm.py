@@ -22,6 +22,8 @@ from support.gpu import failed_allocations, leaving_free, release_memory
 
 MIB, GIB = 2**20, 2**30
 CONTEXT_BYTES = 300 * MIB
+#: Of the budget, what recoup uses.
+SAFE_SHARE = 31 / 32
 WIDTH, ROWS, BLOCKS = 256, 512, 16
 
 
@@ -32,7 +34,7 @@ def card(gpu, monkeypatch):
 
     def leave(room_bytes):
         card.most_reserved_bytes = torch.cuda.memory_reserved() + room_bytes
-        card.budget_bytes = math.ceil((card.most_reserved_bytes + CONTEXT_BYTES) / wddm._SAFE_SHARE)
+        card.budget_bytes = math.ceil((card.most_reserved_bytes + CONTEXT_BYTES) / SAFE_SHARE)
 
     card = types.SimpleNamespace(leave=leave, device=Cuda(gpu))
     monkeypatch.setattr(wddm, "is_in_use", lambda: True)

@@ -1,6 +1,8 @@
 #include "ext/base/device.h"
 #include "ext/base/heap.h"
+#include "ext/types/budget.h"
 #include "ext/types/profile.h"
+#include "ext/types/profile_columns.h"
 #include "ext/types/tier.h"
 
 int parse_budget(PyObject *pair, void *budget) {
@@ -103,28 +105,10 @@ static PyObject *in_step(PyObject *object, PyObject *afresh) {
 }
 
 /* Returns whether the budget can be met; if not, shortfall() says why. */
-static PyObject *begin_step(PyObject *object, PyObject *args) {
+static PyObject *begin_step(PyObject *object, PyObject *facts) {
     Client *self = (Client *)object;
-    long long held = 0;
-    long long free_bytes = 0;
-    long long reserve = 0;
-    long long inputs = 0;
-    long long callers = 0;
-    long long cap = 0;
-    double margin = 0;
-    int accumulating = 0;
-    if (!PyArg_ParseTuple(args, "LLLdpLLL", &held, &free_bytes, &reserve, &margin, &accumulating,
-                          &inputs, &callers, &cap) ||
-        client_enter(self) < 0)
-        return NULL;
-    recoup_start start = {.held_bytes = held,
-                          .free_bytes = free_bytes,
-                          .reserve_bytes = reserve,
-                          .margin = margin,
-                          .accumulating = accumulating,
-                          .input_bytes = inputs,
-                          .callers_bytes = callers,
-                          .cap_bytes = cap};
+    recoup_start start = {0};
+    if (!parse_start(facts, &start) || client_enter(self) < 0) return NULL;
     const recoup_ledger *ledger = self->ledger->ledger;
     if (self->ledger->is_cpu && (!recoup_step_is_open(ledger) || recoup_step_is_stale(ledger)))
         heap_begin_step();
@@ -165,16 +149,17 @@ static PyObject *stats(PyObject *object, PyObject *unused) {
     return result;
 }
 
-static PyObject *shortfall(PyObject *object, PyObject *unused) {
-    (void)unused;
+static PyObject *shortfall(PyObject *object, PyObject *Py_UNUSED(nothing)) {
+    static const column fields[] = {
+        COLUMN(recoup_shortfall, budget_bytes), COLUMN(recoup_shortfall, floor_bytes),
+        COLUMN(recoup_shortfall, held_bytes),   COLUMN(recoup_shortfall, offloaded_floor_bytes),
+        COLUMN(recoup_shortfall, peak_bytes),   COLUMN(recoup_shortfall, block),
+        COLUMN(recoup_shortfall, in_backward),  {0}};
     Client *self = (Client *)object;
     if (client_enter_nested(self) < 0) return NULL;
     recoup_shortfall found = recoup_client_shortfall(self->client);
     ledger_leave(self->ledger, RECOUP_OK);
-    return Py_BuildValue("LLLLLiN", (long long)found.peak_bytes, (long long)found.budget_bytes,
-                         (long long)found.floor_bytes, (long long)found.held_bytes,
-                         (long long)found.offloaded_floor_bytes, found.block,
-                         PyBool_FromLong(found.in_backward));
+    return dict_from_row(&(table){.columns = fields}, &found);
 }
 
 /* None, or the kind of notice with the library's text for it. */
@@ -225,7 +210,7 @@ int add_client_types(PyObject *module) {
                                            {"add_block", add_block, METH_NOARGS, NULL},
                                            {"budget_is_met", budget_is_met, METH_NOARGS, NULL},
                                            {"in_step", in_step, METH_O, NULL},
-                                           {"begin_step", begin_step, METH_VARARGS, NULL},
+                                           {"begin_step", begin_step, METH_O, NULL},
                                            {"stats", stats, METH_NOARGS, NULL},
                                            {"shortfall", shortfall, METH_NOARGS, NULL},
                                            {"notice", notice, METH_NOARGS, NULL},

@@ -3,19 +3,21 @@
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
 #include "ext/tape/outside.h"
+#include "ext/types/budget.h"
 
 static PyObject *ledger_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
-    (void)kwargs;
+    static char *names[] = {"nothing",          "ordinal",      "read_memory",
+                            "stream",           "untimed",      "flops_per_second",
+                            "bytes_per_second", "record_bytes", NULL};
     PyObject *nothing = NULL;
-    PyObject *reader = NULL;
-    PyObject *stream = NULL;
+    PyObject *reader = Py_None;
+    PyObject *stream = Py_None;
     recoup_device device = {0};
-    long ordinal = 0;
     int untimed = 0;
     long long record_bytes = 0;
-    if (!PyArg_ParseTuple(args, "OliOOpddL", &nothing, &ordinal, &device.ordinal, &reader, &stream,
-                          &untimed, &device.flops_per_second, &device.bytes_per_second,
-                          &record_bytes))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "Oi|$OOpddL", names, &nothing, &device.ordinal,
+                                     &reader, &stream, &untimed, &device.flops_per_second,
+                                     &device.bytes_per_second, &record_bytes))
         return NULL;
     device.untimed = untimed;
     device.record_bytes = record_bytes;
@@ -24,7 +26,7 @@ static PyObject *ledger_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     self->nothing = Py_NewRef(nothing);
     self->read_memory = Py_NewRef(reader);
     self->stream = Py_NewRef(stream);
-    self->ordinal = ordinal;
+    self->ordinal = device.ordinal;
     self->is_cpu = device.ordinal == RECOUP_CPU;
     recoup_host host = {0};
     fill_in_device_callbacks(self, &host);
@@ -89,16 +91,6 @@ static PyMethodDef ledger_methods[] = {
     {0},
 };
 
-static int add_margins(PyObject *module) {
-    recoup_margins margins = recoup_default_margins();
-    PyObject *table = Py_BuildValue("{sdsdsisi}", "extra", margins.extra, "total_on_cpu",
-                                    margins.total_on_cpu, "callers_inputs", margins.callers_inputs,
-                                    "optimizer_states", margins.optimizer_states);
-    int status = PyModule_AddObjectRef(module, "MARGINS", table);
-    Py_XDECREF(table);
-    return status;
-}
-
 int add_ledger_types(PyObject *module) {
     static PyType_Slot slots[] = {{Py_tp_new, ledger_new},
                                   {Py_tp_dealloc, ledger_dealloc},
@@ -106,6 +98,6 @@ int add_ledger_types(PyObject *module) {
                                   {0}};
     static PyType_Spec spec = {"recoup._engine.Ledger", sizeof(Ledger), 0, Py_TPFLAGS_DEFAULT,
                                slots};
-    if (add_margins(module) < 0 || add_type(module, &spec, &binding.Ledger) < 0) return -1;
+    if (add_budget_types(module) < 0 || add_type(module, &spec, &binding.Ledger) < 0) return -1;
     return add_client_types(module);
 }

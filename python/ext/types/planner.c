@@ -164,50 +164,11 @@ static PyObject *plan(PyObject *object, PyObject *args) {
     return dict;
 }
 
-static int parse_start(PyObject *numbers, void *result) {
-    long long held = 0;
-    long long free_bytes = 0;
-    long long reserve = 0;
-    double margin = 0;
-    long long callers = 0;
-    if (!PyArg_Parse(numbers, "(LLLdL)", &held, &free_bytes, &reserve, &margin, &callers)) return 0;
-    *(recoup_start *)result = (recoup_start){.held_bytes = held,
-                                             .free_bytes = free_bytes,
-                                             .reserve_bytes = reserve,
-                                             .margin = margin,
-                                             .callers_bytes = callers};
-    return 1;
-}
-
-static PyObject *limit_bytes(PyObject *module, PyObject *args) {
-    (void)module;
-    recoup_budget budget;
-    recoup_start start;
-    if (!PyArg_ParseTuple(args, "O&O&", parse_budget, &budget, parse_start, &start)) return NULL;
-    return PyLong_FromLongLong(recoup_budget_limit_bytes(budget, &start));
-}
-
-static PyObject *floor_bytes(PyObject *module, PyObject *args) {
-    (void)module;
-    recoup_budget budget;
-    recoup_start start;
-    long long peak = 0;
-    if (!PyArg_ParseTuple(args, "O&O&L", parse_budget, &budget, parse_start, &start, &peak))
-        return NULL;
-    return PyLong_FromLongLong(recoup_budget_floor_bytes(budget.kind, &start, peak));
-}
-
 int add_planner_type(PyObject *module) {
-    static PyMethodDef functions[] = {
-        {"limit_bytes", limit_bytes, METH_VARARGS, "What a budget lets a step add to its start."},
-        {"floor_bytes", floor_bytes, METH_VARARGS,
-         "The least budget of a kind that allows a peak."},
-        {0}};
     static PyMethodDef methods[] = {{"plan", plan, METH_VARARGS, NULL}, {0}};
     static PyType_Slot slots[] = {
         {Py_tp_new, planner_new}, {Py_tp_dealloc, planner_dealloc}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"recoup._engine.Planner", sizeof(Planner), 0, Py_TPFLAGS_DEFAULT,
                                slots};
-    return add_type(module, &spec, &binding.Planner) < 0 ? -1
-                                                         : PyModule_AddFunctions(module, functions);
+    return add_type(module, &spec, &binding.Planner);
 }

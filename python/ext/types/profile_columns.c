@@ -53,9 +53,21 @@ static bool number_to_cell(const column *field, PyObject *item, void *row) {
         *(double *)cell = PyFloat_AsDouble(item);
     else if (field->type == COLUMN_INT64)
         *(int64_t *)cell = PyLong_AsLongLong(item);
+    else if (field->type == COLUMN_BOOL)
+        *(bool *)cell = PyObject_IsTrue(item) > 0;
     else
         *(uint32_t *)cell = (uint32_t)PyLong_AsLongLong(item);
     return !PyErr_Occurred();
+}
+
+bool row_from_attributes(const column *fields, PyObject *object, void *row) {
+    bool ok = true;
+    for (const column *field = fields; ok && field->name; field++) {
+        PyObject *item = PyObject_GetAttrString(object, field->name);
+        ok = item && number_to_cell(field, item, row);
+        Py_XDECREF(item);
+    }
+    return ok;
 }
 
 static bool read_column(const table *kind, const column *field, PyObject *list, char *rows,

@@ -38,6 +38,9 @@ PyObject *list_from_column(const table *kind, const column *field, const void *r
 /* A dict with one number for each field. */
 PyObject *dict_from_row(const table *kind, const void *row);
 
+/* Fills `row` from the attributes of `object`. Returns false with an exception set. */
+bool row_from_attributes(const column *fields, PyObject *object, void *row);
+
 /* Reads `holder[kind->name]`, which is a bare list if the table's only column has no name ("").
  * Returns rows to free with rc_free, or NULL with an exception. */
 void *rows_from_columns(const table *kind, PyObject *holder, int32_t *count);

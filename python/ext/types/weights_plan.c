@@ -1,25 +1,8 @@
 /* Tells a client where its weights are, and asks it where they should be. */
 #include "ext/base/lock.h"
+#include "ext/types/budget.h"
+#include "ext/types/profile.h"
 #include "ext/types/weights.h"
-
-/* As Client.begin_step takes it. */
-static int parse_start(PyObject *tuple, void *start) {
-    long long bytes[6] = {0};
-    double margin = 0;
-    int accumulating = 0;
-    if (!PyArg_ParseTuple(tuple, "LLLdpLLL", &bytes[0], &bytes[1], &bytes[2], &margin,
-                          &accumulating, &bytes[3], &bytes[4], &bytes[5]))
-        return 0;
-    *(recoup_start *)start = (recoup_start){.held_bytes = bytes[0],
-                                            .free_bytes = bytes[1],
-                                            .reserve_bytes = bytes[2],
-                                            .margin = margin,
-                                            .accumulating = accumulating,
-                                            .input_bytes = bytes[3],
-                                            .callers_bytes = bytes[4],
-                                            .cap_bytes = bytes[5]};
-    return 1;
-}
 
 static int read_blocks(PyObject *blocks, int64_t *block_bytes, bool *streamed) {
     for (Py_ssize_t i = 0; i < PyTuple_Size(blocks); i++) {
@@ -62,21 +45,17 @@ static PyObject *set_weights(PyObject *module, PyObject *args) {
     return is_set ? Py_NewRef(Py_None) : NULL;
 }
 
-/* plan_weights(client, (budget kind, bytes), start, held bytes, growth, only if needed) returns
- * (fits, a byte for each block that is 1 if it is streamed, slots, spare bytes), or None */
-static PyObject *plan_weights(PyObject *module, PyObject *args) {
-    (void)module;
+/* Returns None while no step is remembered. "streamed" has a byte for each block. */
+static PyObject *plan_weights(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    static char *names[] = {"", "", "", "held_bytes", "growth", "only_if_needed", NULL};
     Client *client = NULL;
     recoup_weights_request request = {0};
-    int kind = 0;
-    long long budget_bytes = 0;
     long long held_bytes = 0;
     int only_if_needed = 0;
-    if (!PyArg_ParseTuple(args, "O!(iL)O&Ldp", binding.Client, &client, &kind, &budget_bytes,
-                          parse_start, &request.start, &held_bytes, &request.growth,
-                          &only_if_needed))
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O!O&O&Ldp", names, binding.Client, &client,
+                                     parse_budget, &request.budget, parse_start, &request.start,
+                                     &held_bytes, &request.growth, &only_if_needed))
         return NULL;
-    request.budget = (recoup_budget){(recoup_budget_kind)kind, budget_bytes};
     request.held_bytes = held_bytes;
     request.only_if_needed = only_if_needed;
     bool *streamed = NULL;
@@ -86,11 +65,12 @@ static PyObject *plan_weights(PyObject *module, PyObject *args) {
     if (client_enter(client) == 0 &&
         ledger_leave(client->ledger,
                      recoup_client_plan_weights(client->client, &request, streamed, &plan)) == 0)
-        result = !plan.is_made
-                     ? Py_NewRef(Py_None)
-                     : Py_BuildValue("Ny#iL", PyBool_FromLong(plan.fits), (const char *)streamed,
-                                     (Py_ssize_t)client->block_count, (int)plan.slots,
-                                     (long long)plan.spare_bytes);
+        result =
+            !plan.is_made
+                ? Py_NewRef(Py_None)
+                : Py_BuildValue("{sNsy#sisL}", "fits", PyBool_FromLong(plan.fits), "streamed",
+                                (const char *)streamed, (Py_ssize_t)client->block_count, "slots",
+                                (int)plan.slots, "spare_bytes", (long long)plan.spare_bytes);
     rc_free(streamed);
     return result;
 }
@@ -110,7 +90,7 @@ static PyObject *weights_pace(PyObject *module, PyObject *args) {
 static PyObject *streamed_floor(PyObject *module, PyObject *args) {
     (void)module;
     Client *client = NULL;
-    recoup_start start;
+    recoup_start start = {0};
     int64_t bytes = 0;
     if (!PyArg_ParseTuple(args, "O!O&", binding.Client, &client, parse_start, &start) ||
         client_enter(client) < 0 ||
@@ -123,9 +103,10 @@ static PyObject *streamed_floor(PyObject *module, PyObject *args) {
 int add_weight_plan_functions(PyObject *module) {
     static PyMethodDef functions[] = {
         {"set_weights", set_weights, METH_VARARGS, "Tells a client which weights are streamed."},
-        {"plan_weights", plan_weights, METH_VARARGS, "Asks it which should be."},
-        {"weights_pace", weights_pace, METH_VARARGS, "How fast its forward uses them."},
-        {"streamed_floor", streamed_floor, METH_VARARGS, "Its floor if all of them were."},
+        {"plan_weights", (PyCFunction)(void (*)(void))plan_weights, METH_VARARGS | METH_KEYWORDS,
+         "Asks a client which weights to stream."},
+        {"weights_pace", weights_pace, METH_VARARGS, "How fast a forward uses weights."},
+        {"streamed_floor", streamed_floor, METH_VARARGS, "The floor with all weights streamed."},
         {0}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -15,16 +15,13 @@ RECORD_BYTES = 1750
 
 
 class Cpu(Device):
-    extra_margin, total_margin = _engine.MARGINS["extra"], _engine.MARGINS["total_on_cpu"]
+    extra_margin, total_margin = _engine.MARGINS["USUAL_MARGIN"], _engine.MARGINS["RESIDENT_MARGIN"]
     is_host = True
 
     def __init__(self, device: torch.device) -> None:
         count_cpu_tensors()
         nothing = torch.empty(0, device=device)
-        ledger = _engine.Ledger(
-            nothing, CPU_ORDINAL, CPU_ORDINAL, None, None, False, 0, 0, RECORD_BYTES
-        )
-        super().__init__(device, ledger)
+        super().__init__(device, _engine.Ledger(nothing, CPU_ORDINAL, record_bytes=RECORD_BYTES))
         around_collections(_engine.heap_collecting)
 
     def generator(self) -> torch.Generator:

@@ -9,14 +9,14 @@ import torch
 
 from .. import _engine
 from .._pytorch import checksums, cudnn, private
-from . import expandable_segments, headroom
+from . import expandable_segments
 from .cuda_memory import CudaMemory
 from .device import Device, Room
 
 
 class Cuda(Device):
     # The caching allocator rounds sizes up. What it loses in gaps is measured, by `cap_bytes`.
-    extra_margin = total_margin = _engine.MARGINS["extra"]
+    extra_margin = total_margin = _engine.MARGINS["USUAL_MARGIN"]
     has_host_tier = True
 
     def __init__(self, device: torch.device) -> None:
@@ -31,8 +31,8 @@ class Cuda(Device):
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
         # The ledger must not refer back to the device: the collector cannot see into it.
-        meter, stream = self.memory.meter, functools.partial(private.cuda_stream(), self.ordinal)
-        return _engine.Ledger(nothing, self.ordinal, self.ordinal, meter, stream, False, 0, 0, 0)
+        stream = functools.partial(private.cuda_stream(), self.ordinal)
+        return _engine.Ledger(nothing, self.ordinal, read_memory=self.memory.meter, stream=stream)
 
     def stream(self) -> int:
         return private.cuda_stream()(self.ordinal)
@@ -56,33 +56,32 @@ class Cuda(Device):
         return torch.cuda.memory_allocated(self.ordinal)
 
     def total_bytes(self) -> int:
-        return self.memory.total_bytes()
+        return int(torch.cuda.mem_get_info(self.ordinal)[1])
 
     def acquire(self, client: object) -> None:
         if not self.is_capturing():
+            if self._models.isdisjoint(self.listeners):  # The models that it measured are gone.
+                self.memory.controller.start_afresh()
             expandable_segments.acquire(client, lambda: self.room().free_bytes)
+        self._models.update(self.listeners)
 
     def release(self, client: object) -> None:
         expandable_segments.release(client)
 
-    def cap_bytes(self, budget_bytes: int | None, reserve_bytes: int) -> int:
-        if self._models.isdisjoint(self.listeners) and not self.is_capturing():
-            self.memory.start_afresh()
-        self._models.update(self.listeners)
+    def cap_bytes(self, budget_bytes: int, reserve_bytes: int) -> int:
         return self.memory.cap_bytes(budget_bytes, reserve_bytes)
 
-    def ceiling_bytes(self, room_bytes: int) -> int:
-        seen = self.memory.headroom
-        return headroom.ceiling_bytes(room_bytes, seen.lean_bytes or 0, seen.lost_bytes)
+    def weights_cap_bytes(self, spare_bytes: int, weights_bytes: int) -> int:
+        return self.memory.read().weights_cap_bytes(spare_bytes, weights_bytes)
+
+    def note_eviction(self, spare_bytes: int) -> None:
+        self.memory.read().note_eviction(spare_bytes)
 
     def out_of_memory_count(self) -> int:
         return cudnn.out_of_memory_count(self.device)
 
-    def step_ended(self, peak_bytes: int) -> None:
-        self.memory.step_ended(peak_bytes)
-
-    def step_abandoned(self, out_of_memory: bool) -> None:
-        self.memory.step_abandoned(out_of_memory)
+    def step_ended(self, peak_bytes: int | None) -> None:
+        self.memory.end_step(peak_bytes)
 
     def tunes_convolutions(self) -> bool:
         # Each thread times cuDNN's algorithms for itself, and backward has a thread of its own.

@@ -34,6 +34,11 @@ class Room:
             self.held_bytes + taken_bytes, self.free_bytes, self.foreign_bytes - taken_bytes
         )
 
+    def spare_bytes(self, budget_bytes: int) -> int:
+        """What may be added under a total budget, where 0 stands for none."""
+        left_bytes = budget_bytes - self.held_bytes if budget_bytes else self.free_bytes
+        return min(self.free_bytes, left_bytes)
+
 
 class Tier:
     """Shared by the models on a device that ask for the same."""
@@ -94,7 +99,7 @@ class Device:
         raise NotImplementedError
 
     def allocated_bytes(self) -> int:
-        """Of tensors."""
+        """What tensors take, without the allocator's cache."""
         raise NotImplementedError
 
     def total_bytes(self) -> int:
@@ -106,22 +111,22 @@ class Device:
     def release(self, client: object) -> None:
         """Undoes that, once no other client needs it."""
 
-    def cap_bytes(self, budget_bytes: int | None, reserve_bytes: int) -> int:
+    def cap_bytes(self, budget_bytes: int, reserve_bytes: int) -> int:
         """The most that plans should add to what is held now, or 0 for no such advice."""
         return 0
 
-    def ceiling_bytes(self, room_bytes: int) -> int:
-        """How much of that room plans will use in the end. Unlike `cap_bytes`, it notes nothing."""
-        return room_bytes
+    def weights_cap_bytes(self, spare_bytes: int, weights_bytes: int) -> int:
+        """How much of `spare_bytes` weights and values may take in the end."""
+        return spare_bytes
+
+    def note_eviction(self, spare_bytes: int) -> None:
+        """Weights have left the device for a step that ran out of memory."""
 
     def out_of_memory_count(self) -> int:
         return 0
 
-    def step_ended(self, peak_bytes: int) -> None:
-        """`peak_bytes` is what the step was measured to add."""
-
-    def step_abandoned(self, out_of_memory: bool) -> None:
-        """A step has ended without finishing its backward."""
+    def step_ended(self, peak_bytes: int | None) -> None:
+        """`peak_bytes` is what the step added, or None if it has not finished its backward."""
 
     def name(self) -> str:
         return self.device.type
@@ -146,7 +151,7 @@ class Device:
         return False
 
     def release_idle_memory(self) -> None:
-        """So that `room` does not count it as held."""
+        """Gives back what the heap holds idle, which `room` would count as held."""
 
     def tier(self, folder: str | None, capacity_bytes: int | None) -> Tier:
         """Files in `folder`, or with None pinned host memory."""

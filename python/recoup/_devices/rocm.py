@@ -16,8 +16,7 @@ class Rocm(Cuda):
     has_host_tier = False
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
-        meter = self.memory.meter
-        return _engine.Ledger(nothing, self.ordinal, self.ordinal, meter, None, True, 0, 0, 0)
+        return _engine.Ledger(nothing, self.ordinal, read_memory=self.memory.meter, untimed=True)
 
     def tier(self, folder: str | None, capacity_bytes: int | None) -> Tier:
         raise RecoupError(

@@ -9,27 +9,9 @@ from __future__ import annotations
 import platform
 import sys
 
-from .. import _engine
-
 #: Windows lets a process pin half of the RAM, of which the engine takes nine tenths.
 PINNED_SHARE = 0.45
-#: Users report spilling a little below the budget.
-_SAFE_SHARE = 31 / 32
 
 
 def is_in_use() -> bool:
     return sys.platform == "win32" or "microsoft" in platform.release().lower()
-
-
-def unused_bytes(index: int, cudas_unused_bytes: int, reserved_bytes: int) -> int:
-    """What this process may still take of a GPU. Negative once it has taken too much.
-
-    Windows gives each process a budget, and lowers it when the desktop and other programs need the
-    card. CUDA does not tell of it.
-    """
-    if (memory := _engine.video_memory(index)) is None:
-        return cudas_unused_bytes
-    budget_bytes, used_bytes = memory
-    return min(
-        cudas_unused_bytes, int(_SAFE_SHARE * budget_bytes) - max(used_bytes, reserved_bytes)
-    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from .. import _engine
@@ -18,11 +19,20 @@ from ..settings import POLICIES, Budget, Settings, format_bytes, round_up_as_sho
 BUDGET_KINDS = {"min": 0, "extra": 1, "total": 2, "share": 2, "auto": 3}
 _TIER_FAILED = 2
 _MOST_BYTES = 2**62
-#: Gradients that take less of a floor than this are no cause of it.
-_NOTABLE_SHARE = 0.03
+_NOTABLE_SHARE = _engine.MARGINS["NOTABLE_SHARE"]
 
-#: The fields of `recoup_start`.
-Start = tuple[int, int, int, float, bool, int, int, int]
+
+class Start(NamedTuple):
+    """`recoup_start` of recoup.h."""
+
+    held_bytes: int = 0
+    free_bytes: int = 0
+    reserve_bytes: int = 0
+    margin: float = 0.0
+    callers_bytes: int = 0
+    input_bytes: int = 0
+    accumulating: bool = False
+    cap_bytes: int = 0
 
 
 class Needs(NamedTuple):
@@ -37,7 +47,19 @@ class Needs(NamedTuple):
     @property
     def callers_bytes(self) -> int:
         """The caller has made the inputs, and probably a target, just before the step."""
-        return int(_engine.MARGINS["callers_inputs"] * self.input_bytes)
+        return int(_engine.MARGINS["CALLERS_INPUTS"] * self.input_bytes)
+
+    def start(self, room: Room, reserve_bytes: int, margin: float) -> Start:
+        levels = room.held_bytes, room.free_bytes, reserve_bytes
+        return Start(*levels, margin, self.callers_bytes, self.input_bytes, self.accumulating)
+
+
+def total_bytes(budget: Budget, device: Device) -> int:
+    """Of a budget that states all that may be held. 0 for any other kind."""
+    if budget.kind not in ("total", "share"):
+        return 0
+    count = int(budget.share * device.total_bytes()) if budget.kind == "share" else budget.bytes
+    return min(max(count, 1), _MOST_BYTES)
 
 
 class Client:
@@ -53,7 +75,7 @@ class Client:
         self.way_to_stream: str | None = None
         #: The bytes that the device holds for training, and what would let them leave.
         self.describe_training: Callable[[], tuple[dict[str, int], str | None]] = lambda: ({}, None)
-        self._start: Start = (0, 0, 0, 0.0, False, 0, 0, 0)
+        self._start = Start()
         self._is_admitted = self._is_overruled = self._is_in_step = False
         self._settings = settings
         self._budget = settings.budget
@@ -98,7 +120,7 @@ class Client:
         self.needs = needs
         if self._is_in_step and not self.native.in_step(True):
             self._is_in_step = False
-            self.device.step_abandoned(False)
+            self.device.step_ended(None)
         if not self._begin():
             return BudgetError(*self._describe_shortfall())
         self._is_admitted = self.native.budget_is_met()
@@ -111,54 +133,34 @@ class Client:
         self.native.set_budget((BUDGET_KINDS["min"], 0))
         self._begin()
 
-    def start(self, needs: Needs, *, counts_all: bool) -> Start:
-        """As the engine takes it."""
-        device, self.needs = self.device, needs
-        if counts_all and self._budget.kind != "auto":
-            device.release_idle_memory()
-        self.room = device.room().under(self.native_budget()[1]) if counts_all else None
-        room = self.room or Room(0, 0)
-        reserve_bytes, margin = self.allowances(counts_all)
-        return (
-            room.held_bytes,
-            room.free_bytes,
-            reserve_bytes,
-            margin,
-            needs.accumulating,
-            needs.input_bytes,
-            needs.callers_bytes,
-            self._cap_bytes(reserve_bytes),
-        )
-
     @property
     def aim_bytes(self) -> int:
-        """Roughly what the latest step could add, under a budget of all that is held."""
-        held_bytes, free_bytes, reserve_bytes, *_, cap_bytes = self._start
-        if self._budget.kind in ("total", "share"):
-            free_bytes = self.native_budget()[1] - held_bytes
-        return int(min(free_bytes - reserve_bytes, cap_bytes or free_bytes))
+        """What the latest step could add under a budget of all that is held, and otherwise 0."""
+        return _engine.limit_bytes(self.native_budget(), self._start) if self.room else 0
 
     def _begin(self) -> bool:
-        self.device.acquire(self)
-        counts_all = self._settings.policy == "auto" and self._budget.kind not in ("min", "extra")
-        self._start = self.start(self.needs, counts_all=counts_all)
-        if len(self.device.arguments) > 2**16:
-            self.device.arguments.clear()
-        return self.native.begin_step(*self._start)
-
-    def _cap_bytes(self, reserve_bytes: int) -> int:
-        kind = self._budget.kind
-        if self._settings.policy != "auto" or kind == "min":
-            return 0
-        total_bytes = None if kind in ("auto", "extra") else self.native_budget()[1]
-        return self.device.cap_bytes(total_bytes, reserve_bytes)
+        device, budget = self.device, self._budget
+        device.acquire(self)
+        is_capped = self._settings.policy == "auto" and budget.kind != "min"
+        counts_all, budget_bytes = is_capped and budget.kind != "extra", total_bytes(budget, device)
+        if counts_all and budget.kind != "auto":
+            device.release_idle_memory()
+        self.room = device.room().under(budget_bytes) if counts_all else None
+        start = self.needs.start(self.room or Room(0, 0), *self.allowances(counts_all))
+        cap_bytes = device.cap_bytes(budget_bytes, start.reserve_bytes) if is_capped else 0
+        self._start = start._replace(cap_bytes=cap_bytes)
+        if len(device.arguments) > 2**16:
+            device.arguments.clear()
+        return self.native.begin_step(self._start)
 
     def native_budget(self) -> tuple[int, int]:
         budget = self._budget
-        count = budget.bytes
-        if budget.kind == "share":
-            count = int(budget.share * self.device.total_bytes())
-        return BUDGET_KINDS[budget.kind], min(count, _MOST_BYTES)
+        count = total_bytes(budget, self.device) or min(budget.bytes, _MOST_BYTES)
+        return BUDGET_KINDS[budget.kind], count
+
+    def shortfall(self) -> SimpleNamespace:
+        """`recoup_shortfall` of recoup.h."""
+        return SimpleNamespace(**self.native.shortfall())
 
     def _after_step(self) -> None:
         self.has_moved_on, self._is_in_step = True, False
@@ -174,7 +176,8 @@ class Client:
                 ranks.warn_once("budget", self._describe_excess())
 
     def _describe_excess(self) -> str:
-        peak, budget, *_ = self.native.shortfall()
+        found = self.shortfall()
+        peak, budget = found.peak_bytes, found.budget_bytes
         plus = "+" if self._budget.kind == "extra" else ""
         asked = f"the budget of {plus}{format_bytes(budget)}"
         if self._budget.kind == "auto":
@@ -187,26 +190,29 @@ class Client:
         )
 
     def _describe_shortfall(self) -> tuple[str, int]:
-        _, budget, floor, held, offloaded_floor, block, in_backward = self.native.shortfall()
+        found = self.shortfall()
+        floor, held, block = found.floor_bytes, found.held_bytes, found.block
+        lower_bytes = (1 - _NOTABLE_SHARE) * floor
         plus = "+" if self._budget.kind == "extra" else ""
-        asked = f"a budget of {plus}{format_bytes(budget)}"
+        asked = f"a budget of {plus}{format_bytes(found.budget_bytes)}"
         place = "outside the blocks"
         if block >= 0:
-            place = f"in {'backward' if in_backward else 'forward'} of {self._block_names[block]}"
+            direction = "backward" if found.in_backward else "forward"
+            place = f"in {direction} of {self._block_names[block]}"
         parts = [f"{format_bytes(held)} held before it starts"] if held else []
         state_bytes = self.needs.optimizer_bytes if self.room is not None else 0
         if state_bytes:
             parts.append(f"{format_bytes(state_bytes)} forecast for optimizer state still to come")
         parts.append(f"{format_bytes(floor - held - state_bytes)} {place}")
         remedy = "Raise the budget, or shorten the clip or the batch."
-        if offloaded_floor < 0.97 * floor:
+        if found.offloaded_floor_bytes < lower_bytes:
             remedy = (
                 f"Raise the budget, shorten the clip, or {self._way_to_offload()} to lower the "
-                f"floor to {plus}{format_bytes(round_up_as_shown(offloaded_floor))}."
+                f"floor to {plus}{format_bytes(round_up_as_shown(found.offloaded_floor_bytes))}."
             )
         if self.way_to_stream and self.native.stats() is not None:
             streamed_floor = _engine.streamed_floor(self.native, self._start)
-            if streamed_floor < 0.97 * floor:
+            if streamed_floor < lower_bytes:
                 remedy += (
                     " Streaming the frozen weights would lower it to "
                     f"{format_bytes(round_up_as_shown(streamed_floor))}: {self.way_to_stream}."

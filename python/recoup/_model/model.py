@@ -31,7 +31,7 @@ from .client import Client, Needs
 from .placement import Placement
 from .trial import Trials
 
-_OPTIMIZER_STATES = int(_engine.MARGINS["optimizer_states"])
+_OPTIMIZER_STATES = int(_engine.MARGINS["OPTIMIZER_STATES"])
 
 
 class ManagedModel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,16 +23,6 @@ _PINNED_LINK = (10e9, 20e-6, 0.0)
 #: A SATA drive, until a fetch has been measured.
 _FILE_LINK = (400e6, 200e-6, 0.1e-9)
 _LINK_KEYS = ("in_bytes_per_second", "latency_seconds", "compute_seconds_per_byte")
-#: A step's times are final once two have been measured.
-_MEASURED_STEPS = 2
-#: A change of the room by less than this share, or than a block, is no reason to plan again.
-_ROOM_TOLERANCE = 0.02
-#: Inputs that are this much larger than any before make a larger step.
-_GROWTH_TOLERANCE = 1.02
-#: A smaller change of the share of the weights that lies in RAM is not worth moving them.
-_SHARE_TOLERANCE = 0.03
-#: What is left of the room for weights and values, each time that a step has run out of memory.
-_RETREAT = 0.9
 
 
 class Traffic(NamedTuple):
@@ -46,8 +36,8 @@ class Placement:
         self.trained = TrainedPlacement(weights)
         weights.must_leave = self._must_leave
         weights.before_training, weights.after_move = self._before_training, self.review
-        #: Of gradients and optimizer state when the last step ended: what lay off the device, and
-        #: what an update writes to the drive.
+        #: The gradients and optimizer state that lay off the device when the last step ended, and
+        #: the bytes that an update writes to the drive.
         self.state_bytes = self.updated_bytes = 0
         self._read_peak: Callable[[], int] = int
         #: Of the last finished step.
@@ -57,14 +47,10 @@ class Placement:
         self._block_bytes: list[int] = []
         self._has_homes = False
         self._told: object = None
-        self._steps = self._planned_steps = 0
-        self._largest_input_bytes = self._input_bytes = 0
-        self._room_bytes: int | None = None
-        self._is_due = False
-        #: The device's count of such errors, while a step is under way.
+        self._replanning = _engine.Replanning()
+        #: The device's count of out-of-memory errors when a step began, until it finishes.
         self._failures: int | None = None
-        self._retreats = 0
-        #: That count when the last step ended, until the next begins.
+        #: That count when the last step finished, until the next begins.
         self._failures_at_end: int | None = None
         #: The most that may stay, once something has needed the room between steps.
         self._most_staying_bytes: int | None = None
@@ -74,7 +60,7 @@ class Placement:
         weakref.finalize(self, _watch_between_steps).atexit = False
 
     def set_budget(self, budget: Budget) -> None:
-        self.budget, self._is_due, self._most_staying_bytes = budget, True, None
+        self.budget, self._replanning.is_due, self._most_staying_bytes = budget, True, None
         self.trained.set_budget(budget)
         if self.weights.mode == "stream":
             self.weights.choose(self.weights.choice)  # The last budget may have allowed one slot.
@@ -107,7 +93,7 @@ class Placement:
 
     def _measure_anew(self) -> None:
         """Steps take other memory once gradients leave the device, or stay again."""
-        self._steps = self._planned_steps = 0
+        self._replanning.steps = self._replanning.planned_steps = 0
         self._failures = self._failures_at_end = None
 
     @property
@@ -122,7 +108,7 @@ class Placement:
         return self._staying_bytes() + (0 if window is None else window.held_bytes)
 
     def link(self) -> tuple[float, float, float]:
-        """That the weights come over: bytes per second, latency, compute seconds per byte."""
+        """The weights' link: bytes per second, latency, and compute seconds per byte."""
         window = self.weights.window
         if self.are_pinned():
             return _PINNED_LINK
@@ -140,7 +126,7 @@ class Placement:
         return on_gpu and self._share_of(Kind.PINNED, otherwise=1) == 1
 
     def _share_of(self, kind: Kind, otherwise: float = 0) -> float:
-        """Of the streamed bytes, those with such homes."""
+        """The share of the streamed bytes whose homes are of that kind."""
         homes = [home for block in self.weights.blocks for home in block.homes]
         count = sum(home.bytes for home in homes if home.kind is kind)
         return count / sum(home.bytes for home in homes) if homes else otherwise
@@ -152,17 +138,16 @@ class Placement:
             return
         native = client.native
         self._read_peak = lambda: (native.stats() or {}).get("peak_bytes", 0)
-        self._input_bytes = needs.input_bytes
+        self._replanning.input_bytes = needs.input_bytes
         failures, self._failures = self._failures, client.device.out_of_memory_count()
         if self._failures_at_end not in (None, self._failures):
             self._leave_room()
         self._failures_at_end = None
         if failures not in (None, self._failures):
-            self._retreats += 1
-            self._is_due = True
-            for placement in (self, *self._others()):
-                placement._give_way(needed=True)
-        elif not self._steps:
+            self._replanning.is_due = True
+            if sum(placement._give_way(needed=True) for placement in (self, *self._others())):
+                client.device.note_eviction(self.trained.spare_bytes(client.device))
+        elif not self._replanning.steps:
             self._measure()
             for other in self._others() if self.weights else ():
                 other._give_way(needed=False)  # Nothing is known of this model's steps yet.
@@ -180,7 +165,7 @@ class Placement:
         client.device.listeners[self] = weakref.WeakMethod(self._after_step)
 
     def make_room(self, client: Client) -> bool:
-        """For a step that has been refused. Returns whether anything has left the device."""
+        """Frees memory for a refused step. Returns whether anything has left the device."""
         weights, before = self.weights, self.held_bytes
         if client.device is not weights.device or not self.trained.counts_weights:
             return False
@@ -192,11 +177,9 @@ class Placement:
             self._tell(client)
         if any(moved) or self.held_bytes < before:
             return True
-        did_leave, (_, budget_bytes, floor_bytes, *_) = (
-            weights.trained_leave,
-            client.native.shortfall(),
-        )
-        has_room = self.trained.make_room(floor_bytes - budget_bytes, self._frozen_bytes)
+        did_leave, found = weights.trained_leave, client.shortfall()
+        missing_bytes = found.floor_bytes - found.budget_bytes
+        has_room = self.trained.make_room(missing_bytes, self._frozen_bytes)
         if weights.trained_leave != did_leave:
             self._measure_anew()
             self._measure()
@@ -206,7 +189,7 @@ class Placement:
     @property
     def is_unmeasured(self) -> bool:
         """Whether gradients have begun to leave, so that earlier steps say nothing of the floor."""
-        return self.weights.trained_leave and not self._steps
+        return self.weights.trained_leave and not self._replanning.steps
 
     def _way_to_stream(self) -> str | None:
         """What the user would have to do for streaming to lower the floor."""
@@ -223,7 +206,8 @@ class Placement:
         if weights.device is not None:
             weights.device.listeners.pop(self, None)
             self._failures_at_end = weights.device.out_of_memory_count()
-            # The card has been too small for it. To bring all back would leave a step at its floor.
+            # The card was too small for the model, so from now on the planner places its weights.
+            # Bringing all of them back would leave a step at its floor.
             is_too_large = any(weights.choice) and self.budget.kind == "auto"
             weights.is_planned |= is_too_large and not weights.device.is_host
             _watch_between_steps()
@@ -232,11 +216,10 @@ class Placement:
             max(now.bytes - before.bytes, 0), max(now.stall_seconds - before.stall_seconds, 0.0)
         )
         self.state_bytes, self.updated_bytes = self.trained.away_bytes, self.trained.written_bytes
-        if not self._steps:
+        if not self._replanning.steps:
             self.trained.lean_bytes = self._read_peak()
-        self._steps, self._failures = self._steps + 1, None
-        self._is_due |= self._growth() > 1
-        self._largest_input_bytes = max(self._largest_input_bytes, self._input_bytes)
+        self._failures = None
+        self._replanning.end_step()
 
     def _count_traffic(self) -> Traffic:
         window = self.weights.window
@@ -255,7 +238,8 @@ class Placement:
         return self._shares_room() and any(self.weights.choice) and self._staying_bytes() > 0
 
     def _leave_room(self, operands: Sequence[Tensor] = ()) -> bool:
-        """For a VAE, a sample or a merge, which will come again. Returns whether any block left."""
+        """Streams half of the blocks that stay, until `set_budget`, since a VAE, a sample or a
+        merge that needed the room will come again. Returns whether any block left."""
         weights, before = self.weights, self._staying_bytes()
         if not (self._shares_room() and self._has_homes and before) or weights.swapper:
             return False
@@ -273,7 +257,7 @@ class Placement:
         device = self.weights.device
         if device is None or self._failures is not None or not self._fills_card():
             return False
-        if private.backward_pass() >= 0:  # Of a retained graph, whose step has ended.
+        if private.backward_pass() >= 0:  # A retained graph's backward needs its weights.
             return False
         self._failures_at_end = device.out_of_memory_count()
         return self._leave_room(operands)
@@ -281,7 +265,7 @@ class Placement:
     def _choose_within_limit(self, choice: list[bool], slots: int = DEFAULT_SLOTS) -> None:
         most_bytes = self._most_staying_bytes
         if most_bytes is not None and _kept_bytes(self._block_bytes, choice) > most_bytes:
-            choice = _spread(self._block_bytes, most_bytes / sum(self._block_bytes))
+            choice = _engine.spread(self._block_bytes, most_bytes / sum(self._block_bytes))
         self.weights.choose(choice, slots)
         self.weights.arrange()
 
@@ -299,23 +283,10 @@ class Placement:
     def _shares_room(self) -> bool:
         return self.weights.is_planned and self.weights.mode == "auto"
 
-    def _growth(self) -> float:
-        growth = self._input_bytes / max(self._largest_input_bytes, 1)
-        return min(growth, 1e3) if self._largest_input_bytes and growth > _GROWTH_TOLERANCE else 1.0
-
     def _wants_plan(self, client: Client) -> bool:
-        is_measuring = self._planned_steps < min(
-            self._steps, _MEASURED_STEPS if self.weights else 1
-        )
-        room_bytes, earlier = client.aim_bytes + self.held_bytes, self._room_bytes
-        tolerance = max(_ROOM_TOLERANCE * room_bytes, max(self._block_bytes, default=0))
-        has_other_room = earlier is not None and abs(room_bytes - earlier) > tolerance
-        if earlier is None:
-            self._room_bytes = room_bytes
-        if not (is_measuring or has_other_room or self._is_due or self._growth() > 1):
-            return False
-        self._planned_steps, self._is_due, self._room_bytes = self._steps, False, None
-        return True
+        room_bytes = client.aim_bytes + self.held_bytes
+        block_bytes = max(self._block_bytes, default=0)
+        return self._replanning.take_turn(room_bytes, block_bytes, bool(self.weights))
 
     def _split(self, client: Client) -> None:
         """Chooses how much of the streamed weights lies in RAM, if some are on a GPU's drive."""
@@ -330,16 +301,17 @@ class Placement:
         forward_rate, values_bytes = _engine.weights_pace(client.native)
         with window.lock:
             drive_rate = window.native.describe()["in_bytes_per_second"]
-        if self._rates and self._share_of(Kind.PAGEABLE):  # Their fetches are measured too.
+        if self._rates and self._share_of(Kind.PAGEABLE):  # The rate above includes those homes.
             drive_rate = self._rates.drive
         self._rates = Rates(ram["in_bytes_per_second"], drive_rate)
         if not forward_rate:
             return
         streamed_bytes = sum(block.streamed_bytes for block in weights.blocks)
         own_bytes = streamed_bytes * (1 - self._share_of(Kind.DISK))
-        room_bytes = ram["capacity_bytes"] + own_bytes - values_bytes * self._growth()
+        room_bytes = ram["capacity_bytes"] + own_bytes - values_bytes * self._replanning.growth()
         share = self._rates.ram_share(forward_rate, streamed_bytes, int(room_bytes))
-        if homes.ram_share is None or abs(share - homes.ram_share) > _SHARE_TOLERANCE:
+        tolerance = _engine.MARGINS["RAM_SHARE_TOLERANCE"]
+        if homes.ram_share is None or abs(share - homes.ram_share) > tolerance:
             homes.ram_share, self._told = share, None
             weights.arrange(afresh=True)
 
@@ -349,61 +321,50 @@ class Placement:
         sharers = [other for other in self._others() if other._shares_room()]
         answer = self._ask(client, needs, sum(other._staying_bytes() for other in sharers))
         if answer is None:  # A step that was disturbed is not remembered.
-            self._is_due = True
+            self._replanning.is_due = True
             return
-        fits, streamed, slots, spare_bytes = answer
-        if not fits and sum(other._give_way(needed=True) for other in self._others()):
+        if not answer["fits"] and sum(other._give_way(needed=True) for other in self._others()):
             self._plan(client, needs)
             return
-        choice = [bool(flag) for flag in streamed[: len(weights.blocks)]]
+        choice = [bool(flag) for flag in answer["streamed"][: len(weights.blocks)]]
         if not sharers:
-            self._choose_within_limit(choice, slots or DEFAULT_SLOTS)
+            self._choose_within_limit(choice, answer["slots"] or DEFAULT_SLOTS)
             return
         kept_bytes = _kept_bytes(self._block_bytes, choice)
-        room_bytes = kept_bytes + spare_bytes + slots * max(self._block_bytes)
+        room_bytes = kept_bytes + answer["spare_bytes"] + answer["slots"] * max(self._block_bytes)
         self._share([self, *sharers], room_bytes)
 
     def _share(self, placements: list[Placement], room_bytes: int) -> None:
-        """Models keep equal shares of their weights in the room that this one's step leaves."""
+        """Models keep equal shares of their weights in the room that this model's step leaves."""
         for placement in placements:
             placement._measure()
         sizes = [count for placement in placements for count in placement._block_bytes]
-        if room_bytes < sum(sizes):
-            room_bytes -= DEFAULT_SLOTS * max(sizes)
-        share = min(max(room_bytes, 0) / max(sum(sizes), 1), 1.0)
+        share = _engine.staying_share(room_bytes, sum(sizes), max(sizes))
         excess = {p: p._staying_bytes() - share * sum(p._block_bytes) for p in placements}
         for placement in sorted(placements, key=excess.__getitem__, reverse=True):
-            # One that takes steps of its own grows only by its own plan. A teacher has none.
-            if placement is self or not placement._steps or excess[placement] > 0:
-                placement._choose_within_limit(_spread(placement._block_bytes, share))
+            # A model that trains gets weights back only by its own plan. A teacher has no plan.
+            if placement is self or not placement._replanning.steps or excess[placement] > 0:
+                placement._choose_within_limit(_engine.spread(placement._block_bytes, share))
 
-    def _ask(
-        self, client: Client, needs: Needs, others_bytes: int
-    ) -> tuple[bool, bytes, int, int] | None:
+    def _ask(self, client: Client, needs: Needs, others_bytes: int) -> dict[str, Any] | None:
         # Under a budget that leaves out what is held, weights get what the device has to spare.
-        budget = (
-            client.native_budget() if self.trained.counts_weights else (BUDGET_KINDS["auto"], 0)
-        )
-        device, held_bytes = client.device, self.held_bytes + others_bytes
+        device, counts_weights = client.device, self.trained.counts_weights
+        budget = client.native_budget() if counts_weights else (BUDGET_KINDS["auto"], 0)
         device.release_idle_memory()
-        room = device.room().under(budget[1])
-        free_bytes = (
-            min(budget[1] - room.held_bytes, room.free_bytes) if budget[1] else room.free_bytes
-        )
-        ceiling_bytes = device.ceiling_bytes(free_bytes - needs.optimizer_bytes + held_bytes)
-        cap_bytes = int(ceiling_bytes * _RETREAT**self._retreats) - held_bytes
-        start = (room.held_bytes, room.free_bytes, needs.optimizer_bytes, device.total_margin)
+        room, held_bytes = device.room().under(budget[1]), self.held_bytes + others_bytes
+        start = needs.start(room, needs.optimizer_bytes, device.total_margin)
+        spare_bytes = room.spare_bytes(budget[1]) - start.reserve_bytes
         return _engine.plan_weights(
             client.native,
             budget,
-            (*start, needs.accumulating, needs.input_bytes, needs.callers_bytes, max(cap_bytes, 1)),
-            held_bytes,
-            self._growth(),
-            not self.weights.is_planned,
+            start._replace(cap_bytes=max(device.weights_cap_bytes(spare_bytes, held_bytes), 1)),
+            held_bytes=held_bytes,
+            growth=self._replanning.growth(),
+            only_if_needed=not self.weights.is_planned,
         )
 
     def _give_way(self, *, needed: bool) -> bool:
-        """To a step, perhaps another model's. Returns whether that has freed anything."""
+        """Streams all weights, for any model's step. Returns whether that has freed memory."""
         weights = self.weights
         if weights.mode == "keep" or weights.swapper or not (needed or weights):
             return False
@@ -446,7 +407,7 @@ class Placement:
         weights = self.weights
         pairs = zip(self._block_bytes, weights.blocks, strict=False)
         blocks = tuple((count, block.streamed_bytes > 0) for count, block in pairs)
-        told = (client.native, blocks, weights.slots, self._planned_steps, self.budget)
+        told = (client.native, blocks, weights.slots, self._replanning.planned_steps, self.budget)
         if told != self._told:
             self._told, client.way_to_stream = told, self._way_to_stream()
             _engine.set_weights(
@@ -462,9 +423,10 @@ _placements: weakref.WeakSet[Placement] = weakref.WeakSet()
 
 
 def _watch_between_steps() -> None:
-    """Watching slows every operation a little, so only where recoup has filled the card.
+    """Watches for operations that run out of memory, but only where recoup has filled the card.
 
-    It goes on during steps: a thread that stops watching does not begin again before the next.
+    Watching slows every operation a little. It goes on during steps, because a thread that
+    stops watching does not begin again before the next step.
     """
     is_full = any(placement._fills_card() for placement in _placements)
     is_full |= any(placement.trained.may_give_way for placement in _placements)
@@ -487,13 +449,3 @@ def _kept_bytes(block_bytes: list[int], choice: list[bool]) -> int:
 
 def _data_of(found: list[list[survey.Frozen]]) -> list[Tensor]:
     return [t for frozen in found for weight in frozen for t in weight.tensors]
-
-
-def _spread(block_bytes: list[int], share: float) -> list[bool]:
-    """Which blocks to stream so that at most that share of the bytes stays, evenly spaced."""
-    earned, choice = 0.0, []
-    for size in block_bytes:
-        earned += share * size
-        choice.append(earned < size)
-        earned -= 0 if choice[-1] else size
-    return choice

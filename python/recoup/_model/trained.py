@@ -11,6 +11,7 @@ from itertools import chain
 
 from torch import nn
 
+from .. import _engine
 from .._devices.device import Device
 from .._devices.registry import device_for
 from .._pytorch import moving, private
@@ -22,13 +23,10 @@ from .._weights.homes import Homes, home_of
 from .._weights.model import ModelWeights, can_stream_to
 from .._weights.writable import WritableHomes
 from ..settings import Budget
+from .client import total_bytes
 
-#: What training can take for each trained byte, with fp32 copies, two moments and a temporary.
-_MOST_BYTES_PER_BYTE = 12
-#: Adapters that take less than this share of the device's tensors would free nothing by leaving.
-_NOTABLE_SHARE = 0.03
-#: Of the room, what an update may fill. It may fill all of a GPU until that has proved too small.
-_UPDATE_SHARE = 0.95
+_MOST_BYTES_PER_BYTE = _engine.MARGINS["MOST_BYTES_PER_TRAINED_BYTE"]
+_NOTABLE_SHARE, _UPDATE_SHARE = _engine.MARGINS["NOTABLE_SHARE"], _engine.MARGINS["FITTING_SHARE"]
 
 Count = Callable[[], int]
 
@@ -42,9 +40,9 @@ class TrainedPlacement:
         self._parameters: list[nn.Parameter] = []
         self._trained_bytes = 0
         self._passes = 0
-        #: What the first step has added. It keeps as little as it can.
+        #: The peak of the first step, which keeps as little as it can.
         self.lean_bytes: int | None = None
-        #: Whether the first stage has not been enough, and whether all has been seen to fit.
+        #: Whether sending the optimizer's state away was not enough; and whether all has fitted.
         self._is_short = self._has_fitted = False
         #: Whether weights and gradients alone would not fit.
         self._is_too_large = False
@@ -59,7 +57,7 @@ class TrainedPlacement:
 
     @property
     def may_give_way(self) -> bool:
-        """To an operation that runs out of memory."""
+        """Whether anything could leave the device for an operation that runs out of memory."""
         return self.is_watching or self._is_tight
 
     @property
@@ -68,7 +66,7 @@ class TrainedPlacement:
 
     @property
     def away_bytes(self) -> int:
-        """Of gradients and optimizer state."""
+        """The gradients and optimizer state that lie off the device."""
         return 0 if self._watcher is None else self._watcher.holdings.away_bytes
 
     @property
@@ -96,7 +94,7 @@ class TrainedPlacement:
         self._watch(False)
 
     def bring_back(self) -> None:
-        """Once nothing is streamed any more."""
+        """Returns gradients and state to the device, once no weight is streamed any more."""
         if self._watcher is not None:
             with moving.unseen():
                 self._watcher.holdings.adopt([*chain(*self._weights.find_trained())])
@@ -201,11 +199,12 @@ class TrainedPlacement:
             return True
         most_bytes = _MOST_BYTES_PER_BYTE * self._trained_bytes
         excess_bytes = most_bytes - self._room_for_trained(device)
+        # Small adapters would free next to nothing by leaving.
         is_notable = excess_bytes > 0 and most_bytes > _NOTABLE_SHARE * device.allocated_bytes()
         return is_notable and excess_bytes > frozen_bytes()
 
     def _room_for_trained(self, device: Device) -> int:
-        """If the trained weights were not on the device yet."""
+        """What would be spare if the trained weights were not on the device yet."""
         held = [p for p in self._parameters if not home_of(p.untyped_storage())]
         held_bytes = sum(p.nbytes for p in held)
         if device.is_host:  # A weight that is mapped from its checkpoint may not be resident yet.
@@ -219,11 +218,7 @@ class TrainedPlacement:
 
     def spare_bytes(self, device: Device) -> int:
         """What the device and the budget have left."""
-        room = device.room()
-        if not self.counts_weights or self.budget.kind == "auto":
-            return room.free_bytes
-        budget_bytes = self.budget.bytes or int(self.budget.share * device.total_bytes())
-        return min(room.free_bytes, budget_bytes - room.under(budget_bytes).held_bytes)
+        return device.room().spare_bytes(total_bytes(self.budget, device) * self.counts_weights)
 
     def measure_room(self) -> None:
         if self._watcher is not None:
@@ -234,6 +229,7 @@ class TrainedPlacement:
             ceiling_bytes = device.allocated_bytes() + self.spare_bytes(device)
             is_stated = self.counts_weights and self.budget.kind != "auto"
             is_short = holdings.sends_all or holdings.away_bytes
+            # An update may fill all of a GPU until that has proved too small.
             share = _UPDATE_SHARE if is_stated or device.is_host or is_short else 1
             holdings.ceiling_bytes = int(share * ceiling_bytes)
 
@@ -247,7 +243,7 @@ class TrainedPlacement:
         device, was_sending_all = holdings.device, holdings.sends_all
         spare_bytes = self.spare_bytes(device) + frozen_bytes - (self.lean_bytes or 0)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        if self.lean_bytes is not None:  # That step made them.
+        if self.lean_bytes is not None:  # That peak includes the gradients.
             spare_bytes += sum(storage.nbytes() for storage in survey.storages_of(gradients))
         holdings.adopt(gradients)
         if not self._is_short and (self._passes == 1 or not was_sending_all):

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _engine
 from .._devices.device import Device
 from .._devices.registry import device_for
 from .._pytorch import moving
@@ -23,7 +24,7 @@ from .model import ModelWeights, can_stream_to
 Convert = Callable[[Tensor], Tensor]
 
 #: A model that takes more than this share of the free memory leaves no room for any step.
-_FITTING_SHARE = 0.95
+_FITTING_SHARE = _engine.MARGINS["FITTING_SHARE"]
 
 
 class Moves:

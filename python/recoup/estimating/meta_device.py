@@ -42,13 +42,11 @@ class MetaDevice(Device):
         ledger = _engine.Ledger(
             torch.empty(0, device=META),
             _NO_ORDINAL,
-            _NO_ORDINAL,
-            meter.read,
-            None,
-            True,
-            flops_per_second,
-            machine.bytes_per_second,
-            0 if machine.is_gpu else RECORD_BYTES,
+            read_memory=meter.read,
+            untimed=True,
+            flops_per_second=flops_per_second,
+            bytes_per_second=machine.bytes_per_second,
+            record_bytes=0 if machine.is_gpu else RECORD_BYTES,
         )
         super().__init__(META, ledger)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._devices.headroom import ceiling_bytes
+from .. import _engine
 from .._weights.drive import Rates
 from ..blocks import Selector
 from ..errors import ArgumentError
@@ -295,7 +295,7 @@ class Trace:
         memory = profile.memory
         lean_bytes = compare.bounded_bytes(profile, profile.plan(Policy()), Budget("auto"))
         lost_bytes = int(self.training.gaps.settled_share * memory.free_bytes)
-        most_bytes = ceiling_bytes(memory.free_bytes, lean_bytes, lost_bytes)
+        most_bytes = _engine.ceiling_bytes(memory.free_bytes, lean_bytes, lost_bytes)
         settled_bytes = memory.held_bytes + max(most_bytes, lean_bytes + _ROUNDING_BYTES)
         forecast = dataclasses.replace(
             profile.forecast, settled_bytes=min(settled_bytes, MOST_BYTES)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import _engine
-from .._model.client import BUDGET_KINDS
+from .._model.client import BUDGET_KINDS, Start
 from ..settings import POLICIES, Budget
 
 Table = dict[str, list[Any]]
@@ -91,13 +91,13 @@ class Memory:
             return Budget("total", int(budget.share * self.device_bytes))
         return budget
 
-    def _native(self, budget: Budget) -> tuple[tuple[int, int], tuple[int, int, int, float, int]]:
+    def _native(self, budget: Budget) -> tuple[tuple[int, int], Start]:
         budget = self.stated(budget)
         allowances = (self.extra_reserve_bytes, self.extra_margin)
         if budget.kind == "total":
             allowances = (self.total_reserve_bytes, self.total_margin)
         native = (BUDGET_KINDS[budget.kind], min(budget.bytes, MOST_BYTES))
-        return native, (self.held_bytes, self.free_bytes, *allowances, self.callers_bytes)
+        return native, Start(self.held_bytes, self.free_bytes, *allowances, self.callers_bytes)
 
 
 @dataclass(frozen=True)

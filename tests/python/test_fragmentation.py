@@ -1,16 +1,14 @@
-"""Plans on a GPU take memory by degrees, leave what fragmentation loses, and learn from failure.
+"""Caps hold on PyTorch's own allocators. tests/c/test_controller.c tests the rules themselves.
 
-A step here keeps as many values as its cap allows, on PyTorch's own allocator.
+A step here keeps as many values as its cap allows.
 """
 
 import gc
-import itertools
 import os
 
 import pytest
 import torch
 
-from recoup._devices import cuda_memory
 from recoup._devices.cuda_memory import CudaMemory
 from recoup._pytorch import allocator_settings
 from support.gpu import run_on_standin, standin
@@ -46,19 +44,6 @@ def retries():
     return torch.cuda.memory_stats()["num_alloc_retries"]
 
 
-@pytest.fixture
-def retry(monkeypatch):
-    """Adds one to the allocator's count of retries, as recoup reads it."""
-    added, read = [], cuda_memory.read_counters
-
-    def read_more(*arguments):
-        counters = read(*arguments)
-        return counters._replace(retries=counters.retries + len(added))
-
-    monkeypatch.setattr(cuda_memory, "read_counters", read_more)
-    return lambda: added.append(1)
-
-
 class Training:
     """Each kept value is made just after a temporary has been freed, and so pins its segment."""
 
@@ -73,7 +58,7 @@ class Training:
         self.weights = allocate(4 * GIB + 512)
 
     def step(self, budget=None, during=lambda: None, cap=None):
-        advice = self.memory.cap_bytes(budget and budget + self.others, 0)
+        advice = self.memory.cap_bytes(budget + self.others if budget else 0, 0)
         count = (max(cap or advice, self.lean) - self.temporary) // self.kept
         live = []
         try:
@@ -85,11 +70,11 @@ class Training:
             during()
         except torch.OutOfMemoryError:
             live.clear()
-            self.memory.step_abandoned(False)
+            self.memory.end_step(None)
             raise
         live.clear()
         peak = count * self.kept + self.temporary
-        self.memory.step_ended(peak)
+        self.memory.end_step(peak)
         return peak
 
     def settle(self, **options):
@@ -108,7 +93,7 @@ def test_the_other_allocators(settings):
 def test_an_earlier_peak_neither_hides_a_temporary_nor_inflates_it():
     allocate(20 * GIB)
     memory = CudaMemory(0, is_integrated=False)
-    memory.start_afresh()
+    memory.cap_bytes(0, 0)
     start, *_ = memory.meter()
     for _ in range(30):
         allocate(GIB)
@@ -133,15 +118,6 @@ def test_no_step_runs_out_however_much_is_lost(temporary_mib):
 
 
 @on_the_card
-def test_memory_is_taken_by_degrees_and_nearly_all_if_none_is_lost():
-    training = Training(temporary_mib=100)
-    peaks = [training.step() for _ in range(10)]
-    assert peaks[1] < 7 * GIB
-    assert all(a < b for a, b in itertools.pairwise(peaks[:6]))
-    assert 0.95 * 20 * GIB < peaks[-1] < 0.99 * 20 * GIB
-
-
-@on_the_card
 def test_what_is_lost_counts_against_a_stated_budget():
     training = Training()
     assert training.settle(budget=14 * GIB) > 2 * training.lean
@@ -154,12 +130,6 @@ def test_a_gap_that_holds_the_step_is_no_loss():
     allocate(19 * GIB)
     training.pin = allocate(50 * MIB)
     assert training.settle() > 18 * GIB
-
-
-@on_the_card
-def test_a_full_device_still_gets_more_than_the_leanest_plan():
-    training = Training()
-    assert training.settle(budget=int(7.5 * GIB)) > training.lean
 
 
 @on_the_card
@@ -178,98 +148,3 @@ def test_each_plan_after_running_out_is_leaner_until_one_fits():
             failures += 1
     assert 1 <= failures <= 3
     assert training.lean < training.settle(during=surprise) <= peak < settled
-
-
-@on_the_card
-def test_a_cache_that_has_filled_the_device_is_emptied_for_other_libraries():
-    training = Training(temporary_mib=100)
-    settled = training.settle()
-    training.step(during=lambda: allocate(400 * MIB))
-    assert torch.cuda.memory_reserved() < 5 * GIB
-    assert training.step() < settled
-
-
-@on_the_card
-def test_an_upper_bound_above_the_cap_does_not_pass_for_the_leanest_plan():
-    training = Training()
-    training.settle()
-    cap = training.memory.cap_bytes(None, 0)
-    training.memory.step_ended(2 * cap)
-    assert training.memory.headroom.lean_bytes == training.lean
-
-
-@on_the_card
-def test_a_step_counts_from_where_it_really_begins():
-    training = Training()
-    weights = allocate(2 * GIB)
-    training.step()
-    cap = training.memory.cap_bytes(None, 0)
-    del weights
-    gc.collect(1)
-    assert cap < training.memory.cap_bytes(None, 0) < cap + GIB
-
-
-@on_the_card
-def test_a_first_batch_that_was_too_large_is_forgotten():
-    training = Training()
-    with pytest.raises(torch.OutOfMemoryError):
-        training.step(during=lambda: allocate(30 * GIB))
-    settled = training.settle()
-    del training
-    assert settled == Training().settle()
-
-
-@on_the_card
-def test_a_step_without_backward_is_no_failure():
-    training = Training()
-    settled = training.settle()
-    training.memory.cap_bytes(None, 0)
-    training.memory.step_abandoned(False)
-    assert training.step() == settled
-
-
-@on_the_card
-def test_retries_after_the_cap_has_risen_lead_back_to_the_last_calm_plan(retry):
-    training = Training()
-    calm = [training.step() for _ in range(2)][-1]
-    peaks = [training.step(during=retry) for _ in range(8)]
-    assert peaks[0] > peaks[1] > calm >= peaks[-1]
-
-
-@on_the_card
-def test_retries_that_the_leanest_plan_needs_too_are_not_held_against_others(retry):
-    assert Training().settle(during=retry) >= Training().settle()
-
-
-@on_the_card
-def test_retries_make_plans_leaner_until_all_has_been_calm(retry):
-    training = Training(temporary_mib=100)
-    settled = training.settle()
-    training.step(during=retry)
-    assert abs(training.step() - (training.lean + settled) / 2) < GIB
-    for _ in range(40):
-        training.step(during=retry)
-    assert training.step() > (2 * training.lean + settled) / 3
-    assert [training.step() for _ in range(620)][-1] >= settled
-
-
-@on_the_card
-def test_a_model_that_joins_a_step_gets_what_is_left_of_its_cap():
-    training = Training()
-    training.settle()
-    cap = training.memory.cap_bytes(None, 0)
-    training.memory.meter()
-    block = allocate(training.temporary)
-    assert training.memory.cap_bytes(None, 0) == cap - block.nbytes
-
-
-@on_the_card
-def test_a_limit_that_running_out_has_set_is_lifted_once_all_has_been_calm():
-    training = Training(temporary_mib=100)
-    settled = training.settle()
-
-    with pytest.raises(torch.OutOfMemoryError):
-        training.step(during=lambda: allocate(24 * GIB))
-    leaner = training.step()
-    assert leaner < 0.7 * settled
-    assert [training.step() for _ in range(300)][-1] > leaner

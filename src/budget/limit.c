@@ -1,22 +1,14 @@
-#include "plan/budget.h"
+#include "budget/limit.h"
 
 #include "base/error.h"
 #include "base/memory.h"
 #include "graph/graph.h"
 
-/* Another run measures slightly other levels, and a floor should work there too. */
-#define FLOOR_SLACK 1.01
-
-/* What the caller made before a step is no part of it, so it gets no more of a "+" budget. */
-#define MOST_CALLERS_SHARE 0.04
-
 recoup_margins recoup_default_margins(void) {
-    return (recoup_margins){
-        .extra = 0.02,        /* allocators round sizes up, and steps differ a little */
-        .total_on_cpu = 0.05, /* resident memory includes the heap's gaps and Python's objects */
-        .callers_inputs = 3,  /* the inputs, the noise that went into them, and a target */
-        .optimizer_states = 2 /* Adam's moments */
-    };
+    return (recoup_margins){.extra = RC_USUAL_MARGIN,
+                            .total_on_cpu = RC_RESIDENT_MARGIN,
+                            .callers_inputs = RC_CALLERS_INPUTS,
+                            .optimizer_states = RC_OPTIMIZER_STATES};
 }
 
 recoup_status rc_budget_check(recoup_budget budget) {
@@ -49,7 +41,7 @@ int64_t recoup_budget_limit_bytes(recoup_budget budget, const recoup_start *star
     if (budget.kind == RECOUP_BUDGET_MIN) return 0;
     int64_t bytes = rc_budget_bytes(budget, start);
     if (budget.kind == RECOUP_BUDGET_EXTRA)
-        bytes -= RC_MIN(start->callers_bytes, (int64_t)(MOST_CALLERS_SHARE * (double)bytes));
+        bytes -= RC_MIN(start->callers_bytes, (int64_t)(RC_MOST_CALLERS_SHARE * (double)bytes));
     bytes -= rc_budget_held_bytes(budget.kind, start) + start->reserve_bytes;
     return RC_MAX((int64_t)((double)bytes * (1 - start->margin)), 1);
 }
@@ -73,8 +65,8 @@ int64_t recoup_budget_floor_bytes(recoup_budget_kind kind, const recoup_start *s
                                   int64_t peak_bytes) {
     /* The 2 and the 1 make up for rounding down, here and in the limit. */
     int64_t bytes = rc_budget_held_bytes(kind, start) + start->reserve_bytes +
-                    (int64_t)((double)peak_bytes * FLOOR_SLACK / (1 - start->margin)) + 2;
+                    (int64_t)((double)peak_bytes * RC_FLOOR_SLACK / (1 - start->margin)) + 2;
     if (kind != RECOUP_BUDGET_EXTRA) return bytes;
     return RC_MIN(bytes + start->callers_bytes,
-                  (int64_t)((double)bytes / (1 - MOST_CALLERS_SHARE)) + 1);
+                  (int64_t)((double)bytes / (1 - RC_MOST_CALLERS_SHARE)) + 1);
 }

@@ -1,0 +1,99 @@
+/* Every margin of the budget, with its reason. Those of a GPU were tuned against PyTorch's caching
+ * allocator, so run `make bench-simulated` after changing one. */
+#ifndef RC_MARGINS_H
+#define RC_MARGINS_H
+
+#include <stdint.h>
+
+/* --- From a budget to a limit (limit.c) --- */
+
+/* Plans leave this share unused: allocators round sizes up, and steps differ a little. */
+#define RC_USUAL_MARGIN 0.02
+/* A total budget on the CPU also covers the heap's gaps and Python's objects. */
+#define RC_RESIDENT_MARGIN 0.05
+/* A floor that is reported should also work in another run, which measures a little differently. */
+#define RC_FLOOR_SLACK 1.01
+/* What the caller made before a step is no part of it, so it gets no more of a "+" budget. */
+#define RC_MOST_CALLERS_SHARE 0.04
+/* Just before a step, the caller has made the inputs, their noise and a target. */
+enum { RC_CALLERS_INPUTS = 3 };
+/* Adam's two moments come with the first update. */
+enum { RC_OPTIMIZER_STATES = 2 };
+
+/* --- Within a step (step/, history/) --- */
+
+/* Left unused where a step is scaled from another: not all of its memory follows the shape. */
+#define RC_ESTIMATE_MARGIN 0.03
+/* What is scaled up from another shape is taken to be this much larger still. */
+#define RC_GROWTH_CAUTION 1.03
+/* Without a plan, a step's need is projected from one block, and multiplied by this. */
+#define RC_PROJECTION_CAUTION 1.5
+/* A block whose backward has never been seen is given this many times the room that is modelled. */
+#define RC_UNSEEN_BACKWARD_CAUTION 2.0
+/* When memory rises between blocks as never before, room is made for this many times that rise:
+ * the backward of a loss needs more than its forward has saved. */
+enum { RC_NEW_RISE_CAUTION = 2 };
+/* A step may differ by this share from the step that its plan was made from, and follow it. */
+#define RC_PLAN_TOLERANCE 0.01
+/* The share of a limit that may be kept with no way to shed it. RC_USUAL_MARGIN covers that. */
+#define RC_MOST_UNSHEDDABLE_SHARE 0.02
+/* A failed allocation does not say how much is missing, so each try sheds an eighth of what is
+ * kept. After the most tries all is gone, and a try only sheds what the previous try made. */
+enum { RC_SHARES_TO_SHED = 8, RC_MOST_TRIES = 8 * RC_SHARES_TO_SHED };
+
+/* --- What a GPU has free (counters.c) --- */
+
+/* CUDA does not say who holds what lies outside PyTorch's allocator. Up to this much is taken to be
+ * this process's context, kernels and NCCL buffers, and the rest to be other processes'. */
+#define RC_MOST_CONTEXT_BYTES (INT64_C(3) << 30)
+/* An integrated GPU leaves this share of the RAM to the host, which would swap or be killed. */
+#define RC_HOSTS_SHARE 0.125
+/* The share of Windows' grant that is used. Users report spilling a little below the grant. */
+#define RC_SAFE_GRANT_SHARE (31.0 / 32)
+
+/* --- From step to step on a GPU (controller.c) --- */
+
+/* A plan goes this share of the way from the highest peak so far to the ceiling. With a half, the
+ * plan still fits if fragmentation takes as much again as the plan adds. */
+#define RC_FIRST_CLIMB 0.25
+#define RC_LATER_CLIMB 0.5
+/* The ceiling leaves this share of the room for what grows outside the allocator. */
+#define RC_SPARE_SHARE 0.03
+/* The leanest plan is slower than full checkpointing, so even on a full card the ceiling lies this
+ * share of the way from that plan's peak to all that is usable. */
+#define RC_SURE_SHARE (1.0 / 3)
+/* A step that peaks above this many times its cap could not run any leaner. */
+#define RC_OVERRUN 1.05
+/* NCCL, cuBLAS and kernels that load late ask the driver themselves, and fail if PyTorch's cache
+ * has taken all. This share of the card is left to them between steps. */
+#define RC_DRIVERS_SHARE 0.02
+/* A smaller idle cache is not worth the wait for the device that emptying it takes. */
+#define RC_STALE_CACHE_BYTES (INT64_C(1) << 30)
+/* cudaMallocAsync counts no failures. A step that breaks off after reserving this share of what it
+ * could have is taken to have run out of memory. */
+#define RC_FULL_SHARE 0.9
+/* Once weights have had to leave for a failed step, they and the values get this share of the room.
+ */
+#define RC_SHARE_AFTER_FAILURE 0.9
+/* After so many steps without trouble, a back-off returns this share of the highest peak. */
+enum { RC_CALM_STEPS = 100 };
+#define RC_RECOVERY_SHARE 0.125
+
+/* --- Weights (staying.c, step/weights.c, and the Python package) --- */
+
+/* The room has to change by this share, and by a block, before weights are planned again. */
+#define RC_ROOM_TOLERANCE 0.02
+/* Inputs that are this much larger than any before make a larger step. */
+#define RC_GROWTH_TOLERANCE 1.02
+/* Moving weights takes time, and timings jitter, so a new choice must gain this share of a step. */
+#define RC_LEAST_GAIN 0.005
+/* Weights move between RAM and a drive only if RAM's share of them changes by more than this. */
+#define RC_RAM_SHARE_TOLERANCE 0.03
+/* A model, or an optimizer's update, fits if it takes at most this share of the free memory. */
+#define RC_FITTING_SHARE 0.95
+/* What training can take for each trained byte, with fp32 copies, two moments and a temporary. */
+#define RC_MOST_BYTES_PER_TRAINED_BYTE 12
+/* Less than this share of what is held is worth neither moving nor naming in an error. */
+#define RC_NOTABLE_SHARE 0.03
+
+#endif

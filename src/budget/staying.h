@@ -1,0 +1,33 @@
+/* The rules for the weights that stay on a device, around the planner's choice (step/weights.c). */
+#ifndef RC_STAYING_H
+#define RC_STAYING_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+enum { RC_USUAL_SLOTS = 2, RC_MOST_GROWTH = 1000 };
+
+/* Says before which steps one model's weights are planned again. Zeroed, it is new. */
+typedef struct rc_replanning {
+    long long steps, planned_steps;             /* finished by now, and by the latest plan */
+    long long input_bytes, largest_input_bytes; /* of the coming step, and of the finished steps */
+    bool is_due, knows_room;
+    int64_t room_bytes; /* for weights and values, in the first step after the latest plan */
+} rc_replanning;
+
+/* How much larger the coming step is than any before: at least 1. */
+double rc_replanning_growth(const rc_replanning *self);
+
+/* If it returns true, the plan counts as made. `block_bytes` is the largest block's. */
+bool rc_replanning_take_turn(rc_replanning *self, int64_t room_bytes, int64_t block_bytes,
+                             bool streams);
+void rc_replanning_end_step(rc_replanning *self);
+
+/* The share of its weights that each model keeps, where models with `total_bytes` share a room. */
+double rc_staying_share(int64_t room_bytes, int64_t total_bytes, int64_t block_bytes);
+
+/* Asked for each block in turn, spaces the blocks that stay evenly, so that there is time to fetch
+ * the others. `*credit_bytes` starts at 0. At most `share` of the bytes stay. */
+bool rc_block_stays(double *credit_bytes, double share, int64_t block_bytes);
+
+#endif

@@ -5,6 +5,7 @@
 
 /* --- The ceiling, and the back-off --- */
 
+/* The least that the ceiling can be. */
 static int64_t sure_bytes(int64_t usable_bytes, int64_t lean_bytes) {
     return usable_bytes - (int64_t)((1 - RC_SURE_SHARE) * RC_MAX(usable_bytes - lean_bytes, 0));
 }
@@ -47,8 +48,8 @@ static void note_flush(rc_controller *self) {
     int64_t bytes = (self->calm_cap_bytes + step->cap_bytes) / 2;
     if (!self->calm_cap_bytes || step->cap_bytes <= self->calm_cap_bytes) {
         /* Shapes that take turns fill the cache with each other's segments, and each turn then pays
-         * for a flush. Only a much leaner plan ends that, but flushing is better than the leanest.
-         */
+         * for a flush. Only a much leaner plan ends that. The leanest would cost more than the
+         * flushes do, so the cap has a lower bound. */
         int64_t ceiling = rc_ceiling_bytes(step->room_bytes, self->lean_bytes, self->lost_bytes);
         int64_t least_bytes = sure_bytes(step->room_bytes - self->lost_bytes, self->lean_bytes);
         bytes = allowed_bytes(self, start_bytes, step->room_bytes) -
@@ -78,7 +79,8 @@ void rc_controller_note_eviction(rc_controller *self, int64_t spare_bytes) {
 
 /* --- Following a step --- */
 
-static int64_t pinned_bytes(const rc_counters *now) {
+/* What emptying the cache could not give back. */
+static int64_t stuck_bytes(const rc_counters *now) {
     return now->allocated_bytes + now->inactive_split_bytes + now->pending_bytes;
 }
 
@@ -87,7 +89,7 @@ void rc_controller_see(rc_controller *self, const rc_counters *now) {
     self->now = *now;
     if (now->allocated_bytes >= step->highest.allocated_bytes) step->highest = *now;
     /* Where the allocator reports no gaps, all that it has reserved may be out of reach. */
-    int64_t occupied_bytes = now->inactive_split_bytes ? pinned_bytes(now) : now->reserved_bytes;
+    int64_t occupied_bytes = now->inactive_split_bytes ? stuck_bytes(now) : now->reserved_bytes;
     step->occupied_bytes = RC_MAX(step->occupied_bytes, occupied_bytes);
     step->reserved_bytes = RC_MAX(step->reserved_bytes, now->reserved_bytes);
 }
@@ -99,7 +101,7 @@ static int64_t spill_bytes(const rc_card *card, const rc_counters *now) {
 /* The allocator empties its cache when the driver refuses, but Windows' driver spills instead. A
  * limit on the allocator would have that effect too, but would crash jobs that must spill. */
 static bool flush_ends_spilling(const rc_counters *now, int64_t most_reserved_bytes) {
-    return pinned_bytes(now) <= most_reserved_bytes && most_reserved_bytes < now->reserved_bytes;
+    return stuck_bytes(now) <= most_reserved_bytes && most_reserved_bytes < now->reserved_bytes;
 }
 
 bool rc_controller_prepare(rc_controller *self, const rc_card *card) {
@@ -189,11 +191,15 @@ bool rc_controller_end_step(rc_controller *self, const rc_card *card, int64_t pe
         self->lean_bytes = self->highest_bytes = peak_bytes;
         self->flushes_anyway = flushes;
     } else {
-        bool has_failed = self->now.ooms > step->start.ooms;
-        if (has_failed) note_failure(self, peak_bytes);
         if (reached_bytes > RC_OVERRUN * step->cap_bytes)
             self->lean_bytes = RC_MAX(self->lean_bytes, reached_bytes);
-        if (!has_failed) (flushes && !self->flushes_anyway ? note_flush : note_calm)(self);
+        /* The allocator flushes before it fails, and that must not count as well. */
+        if (self->now.ooms > step->start.ooms)
+            note_failure(self, peak_bytes);
+        else if (flushes && !self->flushes_anyway)
+            note_flush(self);
+        else
+            note_calm(self);
     }
     self->finished_steps = RC_MIN(self->finished_steps + 1, 2);
     self->latest_bytes = peak_bytes;

@@ -17,7 +17,8 @@ rc_card_room rc_card_room_of(const rc_card *card, const rc_counters *now) {
     int64_t reachable_bytes = rc_card_unused_bytes(card, now) + now->reserved_bytes;
     int64_t outside_bytes = RC_MAX(card->total_bytes - reachable_bytes, 0);
     int64_t context_bytes = RC_MIN(outside_bytes, RC_MOST_CONTEXT_BYTES);
-    int64_t allowed_bytes = (int64_t)(card->allowed_share * card->total_bytes);
+    /* cudaMallocAsync reports a share so far above 1 that the product would overflow. */
+    int64_t allowed_bytes = (int64_t)(RC_MIN(card->allowed_share, 1) * card->total_bytes);
     int64_t taken_bytes = RC_MIN(now->allocated_bytes + now->private_bytes, now->reserved_bytes);
     return (rc_card_room){.held_bytes = taken_bytes + context_bytes,
                           .free_bytes =

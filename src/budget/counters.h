@@ -34,7 +34,7 @@ typedef struct rc_card_room {
 int64_t rc_card_unused_bytes(const rc_card *card, const rc_counters *now);
 rc_card_room rc_card_room_of(const rc_card *card, const rc_counters *now);
 
-/* Makes recoup_host's `read_memory` out of counters. Begin with `last` set, and the rest zero. */
+/* Makes recoup_host's `read_memory` out of counters. Zero it, and ignore its first reading. */
 typedef struct rc_readings {
     rc_counters last;
     int64_t before_collection_bytes, collected_bytes, offset_bytes;

@@ -103,6 +103,12 @@ test_a_grant_of_windows_bounds_what_is_free_even_before_it_counts_what_is_reserv
     assert_int_equal(rc_card_room_of(&card, &now).free_bytes, 0);
 }
 
+static void test_an_allowed_share_far_above_1_is_no_limit(void **state) {
+    (void)state;
+    rc_card card = {.unused_bytes = 20 * GIB, .total_bytes = 24 * GIB, .allowed_share = 1e9};
+    assert_in_range(rc_card_room_of(&card, &now).free_bytes, 20 * GIB, 21 * GIB);
+}
+
 #define from_start(test) cmocka_unit_test_setup_teardown(test, start, NULL)
 
 int main(void) {
@@ -113,6 +119,7 @@ int main(void) {
         from_start(test_the_true_peak_always_lies_within_the_bounds),
         from_start(
             test_a_grant_of_windows_bounds_what_is_free_even_before_it_counts_what_is_reserved),
+        from_start(test_an_allowed_share_far_above_1_is_no_limit),
     };
     return run_chosen_tests(tests);
 }

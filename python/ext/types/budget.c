@@ -4,10 +4,17 @@
 #include "budget/controller.h"
 #include "budget/limit.h"
 #include "budget/staying.h"
-#include "ext/types/profile.h"
 #include "ext/types/profile_columns.h"
 
 #include <structmember.h>
+
+int parse_budget(PyObject *pair, void *budget) {
+    int kind = 0;
+    long long bytes = 0;
+    if (!PyArg_ParseTuple(pair, "iL", &kind, &bytes)) return 0;
+    *(recoup_budget *)budget = (recoup_budget){(recoup_budget_kind)kind, bytes};
+    return 1;
+}
 
 int parse_start(PyObject *object, void *start) {
     static const column fields[] = {COLUMN(recoup_start, held_bytes),

@@ -4,7 +4,8 @@
 
 #include "ext/base/binding.h"
 
-/* A converter for "O&", from an object with the fields of a recoup_start. */
+/* Converters for "O&": from (kind, bytes), and from an object with a recoup_start's fields. */
+int parse_budget(PyObject *pair, void *budget);
 int parse_start(PyObject *object, void *start);
 
 int add_budget_types(PyObject *module);

@@ -5,14 +5,6 @@
 #include "ext/types/profile_columns.h"
 #include "ext/types/tier.h"
 
-int parse_budget(PyObject *pair, void *budget) {
-    int kind = 0;
-    long long bytes = 0;
-    if (!PyArg_ParseTuple(pair, "iL", &kind, &bytes)) return 0;
-    *(recoup_budget *)budget = (recoup_budget){(recoup_budget_kind)kind, bytes};
-    return 1;
-}
-
 int parse_policy(PyObject *triple, void *policy) {
     recoup_policy *parsed = policy;
     int kind = 0;

@@ -10,8 +10,7 @@ PyObject *profile_to_dict(const recoup_profile *profile);
 /* Returns NULL with an exception set: ValueError for graphs or calls that are not sound. */
 recoup_profile *profile_from_dict(PyObject *data);
 
-/* Converters for "O&": (kind, bytes), and (kind, share, n_layer). */
-int parse_budget(PyObject *pair, void *budget);
+/* A converter for "O&", from (kind, share, n_layer). */
 int parse_policy(PyObject *triple, void *policy);
 
 #endif

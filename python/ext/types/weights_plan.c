@@ -1,7 +1,6 @@
 /* Tells a client where its weights are, and asks it where they should be. */
 #include "ext/base/lock.h"
 #include "ext/types/budget.h"
-#include "ext/types/profile.h"
 #include "ext/types/weights.h"
 
 static int read_blocks(PyObject *blocks, int64_t *block_bytes, bool *streamed) {

@@ -60,7 +60,7 @@ class Cuda(Device):
 
     def acquire(self, client: object) -> None:
         if not self.is_capturing():
-            if self._models.isdisjoint(self.listeners):  # The models that it measured are gone.
+            if self._models.isdisjoint(self.listeners):  # No model that has taken a step is left.
                 self.memory.controller.start_afresh()
             expandable_segments.acquire(client, lambda: self.room().free_bytes)
         self._models.update(self.listeners)

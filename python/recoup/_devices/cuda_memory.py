@@ -74,7 +74,7 @@ class CudaMemory:
         self.controller = _engine.Controller()
         #: A step under a fixed policy gets no cap, and the driver is not asked when it ends.
         self._has_cap = False
-        self.meter()
+        self.meter()  # Later readings bound the peak since this one.
         around_collections(self._note_collection)
 
     def meter(self) -> tuple[int, int, int]:

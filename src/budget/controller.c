@@ -3,78 +3,60 @@
 #include "base/memory.h"
 #include "budget/margins.h"
 
-/* --- The ceiling, and the back-off --- */
+#include <math.h>
 
-/* The least that the ceiling can be. */
-static int64_t sure_bytes(int64_t usable_bytes, int64_t lean_bytes) {
-    return usable_bytes - (int64_t)((1 - RC_SURE_SHARE) * RC_MAX(usable_bytes - lean_bytes, 0));
-}
+/* --- The ceiling, and backing off --- */
 
 /* The loss counts twice, because the next plan may lose twice as much. */
-int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes) {
+int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes,
+                         int64_t ceded_bytes) {
     int64_t usable_bytes = room_bytes - lost_bytes;
-    int64_t bytes = usable_bytes - lost_bytes - (int64_t)(RC_SPARE_SHARE * room_bytes);
-    return RC_MAX(bytes, sure_bytes(usable_bytes, lean_bytes));
+    int64_t spare_bytes = lost_bytes + (int64_t)(RC_SPARE_SHARE * room_bytes) + ceded_bytes;
+    int64_t beyond_lean_bytes = RC_MAX(usable_bytes - lean_bytes, 0);
+    return usable_bytes - RC_MIN(spare_bytes, (int64_t)((1 - RC_SURE_SHARE) * beyond_lean_bytes));
 }
 
-/* What may be added to `level_bytes` of tensors in the end, after any back-off. */
-static int64_t allowed_bytes(const rc_controller *self, int64_t level_bytes, int64_t room_bytes) {
-    int64_t bytes = rc_ceiling_bytes(room_bytes, self->lean_bytes, self->lost_bytes);
-    return self->most_bytes ? RC_MIN(bytes, self->most_bytes - level_bytes) : bytes;
-}
-
-static void back_off_to(rc_controller *self, int64_t level_bytes) {
-    if (!self->most_bytes || level_bytes < self->most_bytes)
-        self->most_bytes = RC_MAX(level_bytes, 1);
+static void limit_caps_to(rc_controller *self, int64_t bytes) {
+    if (!self->most_bytes || bytes < self->most_bytes) self->most_bytes = RC_MAX(bytes, 1);
     self->calm_steps = 0;
 }
 
-/* The next plan gives up half of what this step took beyond the leanest plan. A first step is lean
- * already, as in a search for the batch size, so its failure says nothing of later plans. */
+/* The next plan gives up half of what this step took beyond the leanest plan. */
 static void note_failure(rc_controller *self, int64_t reached_bytes) {
-    const rc_seen_step *step = &self->step;
     int64_t failed_bytes = RC_MAX(reached_bytes, self->latest_bytes);
-    if (step->cap_bytes) failed_bytes = RC_MIN(failed_bytes, step->cap_bytes);
+    if (self->step.cap_bytes) failed_bytes = RC_MIN(failed_bytes, self->step.cap_bytes);
     int64_t lean_bytes = RC_MIN(self->lean_bytes, (int64_t)(failed_bytes / RC_OVERRUN));
-    self->retry_cap_bytes = RC_MAX((lean_bytes + failed_bytes) / 2, 1);
-    if (self->finished_steps)
-        back_off_to(self, step->start.allocated_bytes + self->retry_cap_bytes);
+    limit_caps_to(self, (lean_bytes + failed_bytes) / 2);
 }
 
 static void note_flush(rc_controller *self) {
-    const rc_seen_step *step = &self->step;
-    int64_t start_bytes = step->start.allocated_bytes;
-    /* If the cap has just risen, that is to blame, so it goes halfway back. */
-    int64_t bytes = (self->calm_cap_bytes + step->cap_bytes) / 2;
-    if (!self->calm_cap_bytes || step->cap_bytes <= self->calm_cap_bytes) {
-        /* Shapes that take turns fill the cache with each other's segments, and each turn then pays
-         * for a flush. Only a much leaner plan ends that. The leanest would cost more than the
-         * flushes do, so the cap has a lower bound. */
-        int64_t ceiling = rc_ceiling_bytes(step->room_bytes, self->lean_bytes, self->lost_bytes);
-        int64_t least_bytes = sure_bytes(step->room_bytes - self->lost_bytes, self->lean_bytes);
-        bytes = allowed_bytes(self, start_bytes, step->room_bytes) -
-                (RC_MAX(step->cap_bytes - self->lean_bytes, 0) / 2);
-        bytes = RC_MAX(bytes, RC_MAX(least_bytes, ceiling - self->highest_bytes));
+    int64_t cap_bytes = self->step.cap_bytes;
+    if (self->calm_cap_bytes && cap_bytes > self->calm_cap_bytes) {
+        limit_caps_to(self, (self->calm_cap_bytes + cap_bytes) / 2); /* its rise is to blame */
+        return;
     }
-    back_off_to(self, start_bytes + bytes);
+    /* Shapes that take turns fill the cache with each other's segments, and each turn then pays for
+     * a flush. Only a much leaner plan ends that. The leanest would cost more than the flushes do,
+     * so this lowers the ceiling, which has a lower bound. */
+    int64_t ceded_bytes = self->ceded_bytes + (RC_MAX(cap_bytes - self->lean_bytes, 0) / 2);
+    self->ceded_bytes = RC_MIN(ceded_bytes, self->highest_bytes);
+    self->calm_steps = 0;
 }
 
 static void note_calm(rc_controller *self) {
     self->calm_cap_bytes = self->step.cap_bytes;
-    if (!self->most_bytes || ++self->calm_steps < RC_CALM_STEPS) return;
-    self->most_bytes += (int64_t)(RC_RECOVERY_SHARE * self->highest_bytes);
+    if (++self->calm_steps < RC_CALM_STEPS) return;
     self->calm_steps = 0;
+    self->ceded_bytes -=
+        RC_MIN(self->ceded_bytes, (int64_t)(RC_RETAKEN_SHARE * self->highest_bytes));
+    if (self->most_bytes) /* it grows until it no longer binds */
+        self->most_bytes = RC_MIN(
+            (int64_t)(RC_RECOVERY * RC_MAX(self->most_bytes, self->lean_bytes)), INT64_MAX / 2);
 }
 
-int64_t rc_controller_weights_cap_bytes(const rc_controller *self, int64_t spare_bytes,
-                                        int64_t weights_bytes) {
-    int64_t level_bytes = self->now.allocated_bytes - weights_bytes;
-    return allowed_bytes(self, level_bytes, spare_bytes + weights_bytes) - weights_bytes;
-}
-
-void rc_controller_note_eviction(rc_controller *self, int64_t spare_bytes) {
-    int64_t bytes = RC_MAX(rc_controller_weights_cap_bytes(self, spare_bytes, 0), 0);
-    back_off_to(self, self->now.allocated_bytes + (int64_t)(RC_SHARE_AFTER_FAILURE * bytes));
+int64_t rc_controller_weights_cap_bytes(const rc_controller *self, int64_t room_bytes) {
+    int64_t bytes = rc_ceiling_bytes(room_bytes, self->lean_bytes, self->lost_bytes, 0);
+    return (int64_t)(bytes * pow(RC_SHARE_AFTER_FAILURE, self->evictions));
 }
 
 /* --- Following a step --- */
@@ -115,12 +97,13 @@ bool rc_controller_prepare(rc_controller *self, const rc_card *card) {
 }
 
 /* A first step runs lean anyway, and gets 0 unless it has failed before. */
-static int64_t next_cap_bytes(const rc_controller *self, int64_t start_bytes, int64_t room_bytes) {
-    if (!self->finished_steps) return self->retry_cap_bytes;
-    int64_t bytes = allowed_bytes(self, start_bytes, room_bytes);
+static int64_t next_cap_bytes(const rc_controller *self, int64_t room_bytes) {
+    if (!self->finished_steps) return self->most_bytes;
+    int64_t bytes =
+        rc_ceiling_bytes(room_bytes, self->lean_bytes, self->lost_bytes, self->ceded_bytes);
     double climb = self->finished_steps == 1 ? RC_FIRST_CLIMB : RC_LATER_CLIMB;
     bytes = RC_MIN(bytes, self->highest_bytes + (int64_t)(climb * (bytes - self->highest_bytes)));
-    return RC_MAX(self->retry_cap_bytes ? RC_MIN(bytes, self->retry_cap_bytes) : bytes, 1);
+    return RC_MAX(self->most_bytes ? RC_MIN(bytes, self->most_bytes) : bytes, 1);
 }
 
 int64_t rc_controller_cap_bytes(rc_controller *self, const rc_card *card, int64_t budget_bytes,
@@ -129,16 +112,13 @@ int64_t rc_controller_cap_bytes(rc_controller *self, const rc_card *card, int64_
     rc_counters now = self->now;
     rc_card_room room = rc_card_room_of(card, &now);
     if (budget_bytes) room.free_bytes = RC_MIN(room.free_bytes, budget_bytes - room.held_bytes);
-    /* Until a step runs, it may be refused or have weights moved for it, and is advised again. */
+    /* Until a step runs, it may be refused or have weights moved for it, and then begins anew. */
     bool joins = step->phase == RC_STEP_RUNNING;
-    int64_t start_bytes = joins ? step->start.allocated_bytes : now.allocated_bytes;
-    int64_t added_bytes = now.allocated_bytes - start_bytes;
-    int64_t room_bytes = room.free_bytes - reserve_bytes + added_bytes;
-    int64_t cap_bytes = next_cap_bytes(self, start_bytes, room_bytes);
+    int64_t added_bytes = joins ? now.allocated_bytes - step->start.allocated_bytes : 0;
+    int64_t cap_bytes = next_cap_bytes(self, room.free_bytes - reserve_bytes + added_bytes);
     if (joins) return cap_bytes ? RC_MAX(cap_bytes - added_bytes, 1) : 0;
     *step = (rc_seen_step){.phase = RC_STEP_ADVISED,
                            .start = now,
-                           .room_bytes = room_bytes,
                            .cap_bytes = cap_bytes,
                            .spill_bytes = spill_bytes(card, &now)};
     rc_controller_see(self, &now);
@@ -187,7 +167,9 @@ bool rc_controller_end_step(rc_controller *self, const rc_card *card, int64_t pe
     measure_loss(self, peak_bytes);
     bool flushes = has_overflowed(self, card, peak_bytes);
     if (!self->finished_steps) {
-        /* A failure here is harmless: cuDNN runs out of memory while it tries its algorithms. */
+        /* Failures so far say nothing of later plans. They came from lean steps, as in a search for
+         * the batch size, or from cuDNN, which runs out of memory while it tries its algorithms. */
+        self->most_bytes = 0;
         self->lean_bytes = self->highest_bytes = peak_bytes;
         self->flushes_anyway = flushes;
     } else {
@@ -203,7 +185,6 @@ bool rc_controller_end_step(rc_controller *self, const rc_card *card, int64_t pe
     }
     self->finished_steps = RC_MIN(self->finished_steps + 1, 2);
     self->latest_bytes = peak_bytes;
-    self->retry_cap_bytes = 0;
     return flushes; /* or the next step would begin among the segments that this step has left */
 }
 

@@ -3,8 +3,10 @@
  * A caching allocator cannot give back a segment that is partly in use, and kept values pin the
  * segments of large temporaries. From 3% to over 20% of a step's memory is *lost* in this way, and
  * that shows only once a plan has run. So each step's *cap* climbs by degrees towards a *ceiling*,
- * which allows for the loss so far. Trouble of any kind lowers one number, `most_bytes`, which
- * bounds both that cap and the room for weights.
+ * which allows for the loss so far.
+ *
+ * Trouble leaves `most_bytes`, `ceded_bytes` or `evictions` behind. None is a level of allocated
+ * memory: weights come and go and budgets change, so a level would soon mean something else.
  *
  * The host passes each reading of the counters to rc_controller_see before any other call, and
  * empties the allocator's cache whenever a call returns true. A zeroed controller is a new one. */
@@ -18,7 +20,7 @@ typedef struct rc_seen_step {
     enum { RC_NO_STEP, RC_STEP_ADVISED, RC_STEP_RUNNING } phase;
     rc_counters start, highest;
     int64_t occupied_bytes, reserved_bytes; /* the most that any reading has shown */
-    int64_t room_bytes, cap_bytes;
+    int64_t cap_bytes;
     int64_t spill_bytes; /* what the allocator reserves beyond this lies in RAM */
 } rc_seen_step;
 
@@ -32,13 +34,15 @@ typedef struct rc_controller {
     int64_t grown_bytes, lost_bytes; /* what steps took from the driver; the most that one lost */
     bool flushes_anyway;             /* even the leanest plan has needed the cache emptied */
     int64_t calm_cap_bytes;          /* of the latest step that did not need it emptied */
-    int64_t retry_cap_bytes;         /* if not 0, for the next try of a step that has failed */
-    int64_t most_bytes; /* the back-off: if not 0, the most that all tensors together may take */
+    int64_t most_bytes;              /* if not 0, no cap is higher: more has led to trouble */
+    int64_t ceded_bytes; /* off the ceiling, for flushes that no rise of the cap explains */
+    int evictions;       /* how often weights have left for a step that ran out of memory */
     int calm_steps;
 } rc_controller;
 
 /* Where caps settle in that room, if the leanest plan takes `lean_bytes`. */
-int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes);
+int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes,
+                         int64_t ceded_bytes);
 
 void rc_controller_see(rc_controller *self, const rc_counters *now);
 
@@ -59,12 +63,7 @@ bool rc_controller_end_step(rc_controller *self, const rc_card *card, int64_t pe
 /* For a step that has not finished its backward, whatever the cause. */
 void rc_controller_abandon_step(rc_controller *self, const rc_card *card);
 
-/* The cap for recoup_client_plan_weights: what weights and values may add in the end, with
- * `spare_bytes` free now, and `weights_bytes` held by weights that could leave. */
-int64_t rc_controller_weights_cap_bytes(const rc_controller *self, int64_t spare_bytes,
-                                        int64_t weights_bytes);
-
-/* Weights have left for a step that ran out of memory. Keeps some of them from coming back. */
-void rc_controller_note_eviction(rc_controller *self, int64_t spare_bytes);
+/* How much of a room weights and values may take together, once caps have settled. */
+int64_t rc_controller_weights_cap_bytes(const rc_controller *self, int64_t room_bytes);
 
 #endif

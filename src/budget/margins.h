@@ -72,12 +72,13 @@ enum { RC_SHARES_TO_SHED = 8, RC_MOST_TRIES = 8 * RC_SHARES_TO_SHED };
 /* cudaMallocAsync counts no failures. A step that breaks off after reserving this share of what it
  * could have is taken to have run out of memory. */
 #define RC_FULL_SHARE 0.9
-/* Once weights have had to leave for a failed step, they and the values get this share of the room.
- */
+/* Each eviction for a failed step leaves weights and values this share of the room they had. */
 #define RC_SHARE_AFTER_FAILURE 0.9
-/* After so many steps without trouble, a back-off returns this share of the highest peak. */
+/* After so many steps without trouble, the limit on caps is multiplied by RC_RECOVERY, and the
+ * ceiling gets back RC_RETAKEN_SHARE of the highest peak. */
 enum { RC_CALM_STEPS = 100 };
-#define RC_RECOVERY_SHARE 0.125
+#define RC_RECOVERY 1.1
+#define RC_RETAKEN_SHARE 0.25
 
 /* --- Weights (staying.c, step/weights.c, and the Python package) --- */
 

@@ -98,14 +98,18 @@ static void fail_once(void) {
 
 /* What weights and values may take together, if all of the weights could leave. */
 static int64_t room_with_weights(void) {
-    int64_t spare_bytes = rc_card_room_of(look(), &gpu.counters).free_bytes;
-    int64_t weights_bytes = gpu.counters.allocated_bytes;
-    return weights_bytes +
-           rc_controller_weights_cap_bytes(&gpu.controller, spare_bytes, weights_bytes);
+    int64_t room_bytes =
+        rc_card_room_of(look(), &gpu.counters).free_bytes + gpu.counters.allocated_bytes;
+    return rc_controller_weights_cap_bytes(&gpu.controller, room_bytes);
 }
 
 static void move_weights(int64_t added_bytes) {
     gpu.counters.reserved_bytes = gpu.counters.allocated_bytes += added_bytes;
+}
+
+static void evict_weights(void) {
+    move_weights(-WEIGHTS);
+    gpu.controller.evictions++;
 }
 
 static void test_memory_is_taken_by_degrees_and_nearly_all_if_none_is_lost(void **state) {
@@ -161,17 +165,14 @@ static void test_each_plan_after_running_out_is_leaner_until_one_fits(void **sta
     assert_true(settle() > LEAN);
 }
 
-static void
-test_one_failure_takes_the_same_from_plans_and_from_weights_until_all_has_been_calm(void **state) {
+static void test_a_failure_makes_plans_leaner_until_all_has_been_calm(void **state) {
     (void)state;
     int64_t settled_bytes = settle();
     fail_once();
     int64_t leaner_bytes = settle();
     assert_in_range(leaner_bytes, settled_bytes / 2, settled_bytes * 2 / 3);
-    assert_in_range(room_with_weights(), WEIGHTS + leaner_bytes, WEIGHTS + leaner_bytes + VALUE);
     assert_int_equal(steps(80), leaner_bytes);
-    assert_true(steps(600) >= settled_bytes);
-    assert_true(room_with_weights() >= WEIGHTS + settled_bytes);
+    assert_true(steps(700) >= settled_bytes);
 }
 
 static void test_a_failure_that_a_step_survives_backs_off_no_more_than_a_fatal_one(void **state) {
@@ -192,19 +193,15 @@ static void test_the_retry_of_a_failed_step_leaves_free_what_evicted_weights_hel
     settle();
     fail_once();
     int64_t cap_bytes = cap();
-    move_weights(-WEIGHTS);
-    rc_controller_note_eviction(&gpu.controller, WEIGHTS + ROOM);
+    evict_weights();
     assert_true(step() <= cap_bytes);
-    assert_true(settle() > cap_bytes);
 }
 
 static void test_weights_that_left_for_a_first_step_do_not_all_come_back(void **state) {
     (void)state;
     int64_t before_bytes = room_with_weights();
     fail_once();
-    move_weights(-WEIGHTS);
-    look();
-    rc_controller_note_eviction(&gpu.controller, WEIGHTS + ROOM);
+    evict_weights();
     step();
     assert_in_range(room_with_weights(), before_bytes * 8 / 10, before_bytes * 95 / 100);
 }
@@ -297,6 +294,53 @@ static void test_endless_retries_make_plans_leaner_but_never_the_leanest(void **
     assert_true(steps(700) >= settled_bytes);
 }
 
+static void test_failures_while_weights_are_away_do_not_keep_them_away(void **state) {
+    (void)state;
+    settle();
+    int64_t before_bytes = room_with_weights();
+    move_weights(-WEIGHTS);
+    for (int i = 0; i < 3; i++) fail_once();
+    step();
+    assert_true(room_with_weights() >= before_bytes * 9 / 10);
+}
+
+static void test_weights_that_left_beside_a_neighbour_get_its_room_once_it_has_gone(void **state) {
+    (void)state;
+    int64_t before_bytes = room_with_weights();
+    gpu.foreign_bytes = 12 * GIB;
+    fail_once();
+    evict_weights();
+    gpu.foreign_bytes = 0;
+    step();
+    assert_true(room_with_weights() >= before_bytes * 8 / 10);
+}
+
+static void test_a_raised_budget_is_used_after_retries_under_a_small_one(void **state) {
+    (void)state;
+    gpu.budget_bytes = GIB + WEIGHTS + (5 * GIB);
+    steps(60);
+    gpu.retries = true;
+    step();
+    gpu.retries = false;
+    gpu.budget_bytes = 0;
+    assert_true(settle() > ROOM * 3 / 4);
+}
+
+static void test_retries_never_hold_a_larger_shape_to_its_leanest_plan(void **state) {
+    (void)state;
+    steps(60);
+    gpu.retries = true;
+    steps(10);
+    int64_t lean_bytes = 12 * GIB;
+    cap();
+    allocate(lean_bytes, 0);
+    look();
+    gpu.counters.allocated_bytes -= lean_bytes;
+    gpu.counters.retries++;
+    flush_if(rc_controller_end_step(&gpu.controller, look(), lean_bytes));
+    assert_true(settle() > lean_bytes + GIB);
+}
+
 #define from_start(test) cmocka_unit_test_setup_teardown(test, start, NULL)
 
 int main(void) {
@@ -306,8 +350,7 @@ int main(void) {
         from_start(test_what_is_lost_counts_against_a_stated_budget_and_a_small_one_is_still_used),
         from_start(test_a_stale_cache_is_emptied_before_the_first_step_only),
         from_start(test_each_plan_after_running_out_is_leaner_until_one_fits),
-        from_start(
-            test_one_failure_takes_the_same_from_plans_and_from_weights_until_all_has_been_calm),
+        from_start(test_a_failure_makes_plans_leaner_until_all_has_been_calm),
         from_start(test_a_failure_that_a_step_survives_backs_off_no_more_than_a_fatal_one),
         from_start(test_the_retry_of_a_failed_step_leaves_free_what_evicted_weights_held),
         from_start(test_weights_that_left_for_a_first_step_do_not_all_come_back),
@@ -321,6 +364,10 @@ int main(void) {
         from_start(test_retries_after_the_cap_has_risen_lead_back_to_the_last_calm_plan),
         from_start(test_retries_that_the_leanest_plan_needs_too_are_not_held_against_others),
         from_start(test_endless_retries_make_plans_leaner_but_never_the_leanest),
+        from_start(test_failures_while_weights_are_away_do_not_keep_them_away),
+        from_start(test_weights_that_left_beside_a_neighbour_get_its_room_once_it_has_gone),
+        from_start(test_a_raised_budget_is_used_after_retries_under_a_small_one),
+        from_start(test_retries_never_hold_a_larger_shape_to_its_leanest_plan),
     };
     return run_chosen_tests(tests);
 }

@@ -119,16 +119,13 @@ static PyObject *abandon_step(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 static PyObject *weights_cap_bytes(PyObject *self, PyObject *args) {
-    long long spare = 0;
-    long long weights = 0;
-    if (!PyArg_ParseTuple(args, "LL", &spare, &weights)) return NULL;
-    return PyLong_FromLongLong(rc_controller_weights_cap_bytes(STATE(self), spare, weights));
+    long long room_bytes = 0;
+    if (!PyArg_ParseTuple(args, "L", &room_bytes)) return NULL;
+    return PyLong_FromLongLong(rc_controller_weights_cap_bytes(STATE(self), room_bytes));
 }
 
-static PyObject *note_eviction(PyObject *self, PyObject *args) {
-    long long spare = 0;
-    if (!PyArg_ParseTuple(args, "L", &spare)) return NULL;
-    rc_controller_note_eviction(STATE(self), spare);
+static PyObject *note_eviction(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+    STATE(self)->evictions++;
     Py_RETURN_NONE;
 }
 
@@ -144,7 +141,7 @@ static PyMethodDef controller_methods[] = {
     {"end_step", end_step, METH_VARARGS, NULL},
     {"abandon_step", abandon_step, METH_NOARGS, NULL},
     {"weights_cap_bytes", weights_cap_bytes, METH_VARARGS, NULL},
-    {"note_eviction", note_eviction, METH_VARARGS, NULL},
+    {"note_eviction", note_eviction, METH_NOARGS, NULL},
     {0}};
 
 /* --- Replanning --- */
@@ -203,7 +200,7 @@ static PyObject *floor_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *ceiling_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     long long bytes[3] = {0};
     if (!PyArg_ParseTuple(args, "LLL", &bytes[0], &bytes[1], &bytes[2])) return NULL;
-    return PyLong_FromLongLong(rc_ceiling_bytes(bytes[0], bytes[1], bytes[2]));
+    return PyLong_FromLongLong(rc_ceiling_bytes(bytes[0], bytes[1], bytes[2], 0));
 }
 
 static PyObject *staying_share(PyObject *Py_UNUSED(module), PyObject *args) {

@@ -71,11 +71,11 @@ class Cuda(Device):
     def cap_bytes(self, budget_bytes: int, reserve_bytes: int) -> int:
         return self.memory.cap_bytes(budget_bytes, reserve_bytes)
 
-    def weights_cap_bytes(self, spare_bytes: int, weights_bytes: int) -> int:
-        return self.memory.read().weights_cap_bytes(spare_bytes, weights_bytes)
+    def weights_cap_bytes(self, room_bytes: int) -> int:
+        return self.memory.controller.weights_cap_bytes(room_bytes)
 
-    def note_eviction(self, spare_bytes: int) -> None:
-        self.memory.read().note_eviction(spare_bytes)
+    def note_eviction(self) -> None:
+        self.memory.controller.note_eviction()
 
     def out_of_memory_count(self) -> int:
         return cudnn.out_of_memory_count(self.device)

@@ -115,11 +115,11 @@ class Device:
         """The most that plans should add to what is held now, or 0 for no such advice."""
         return 0
 
-    def weights_cap_bytes(self, spare_bytes: int, weights_bytes: int) -> int:
-        """How much of `spare_bytes` weights and values may take in the end."""
-        return spare_bytes
+    def weights_cap_bytes(self, room_bytes: int) -> int:
+        """How much of that room weights and values may take together, once plans have settled."""
+        return room_bytes
 
-    def note_eviction(self, spare_bytes: int) -> None:
+    def note_eviction(self) -> None:
         """Weights have left the device for a step that ran out of memory."""
 
     def out_of_memory_count(self) -> int:

@@ -146,7 +146,7 @@ class Placement:
         if failures not in (None, self._failures):
             self._replanning.is_due = True
             if sum(placement._give_way(needed=True) for placement in (self, *self._others())):
-                client.device.note_eviction(self.trained.spare_bytes(client.device))
+                client.device.note_eviction()
         elif not self._replanning.steps:
             self._measure()
             for other in self._others() if self.weights else ():
@@ -353,11 +353,11 @@ class Placement:
         device.release_idle_memory()
         room, held_bytes = device.room().under(budget[1]), self.held_bytes + others_bytes
         start = needs.start(room, needs.optimizer_bytes, device.total_margin)
-        spare_bytes = room.spare_bytes(budget[1]) - start.reserve_bytes
+        room_bytes = room.spare_bytes(budget[1]) - start.reserve_bytes + held_bytes
         return _engine.plan_weights(
             client.native,
             budget,
-            start._replace(cap_bytes=max(device.weights_cap_bytes(spare_bytes, held_bytes), 1)),
+            start._replace(cap_bytes=max(device.weights_cap_bytes(room_bytes) - held_bytes, 1)),
             held_bytes=held_bytes,
             growth=self._replanning.growth(),
             only_if_needed=not self.weights.is_planned,

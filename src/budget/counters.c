@@ -31,7 +31,8 @@ static int64_t added(int64_t last_sum, int64_t sum) {
     return sum >= last_sum ? sum - last_sum : sum;
 }
 
-recoup_memory rc_readings_take(rc_readings *readings, const rc_counters *now) {
+recoup_memory rc_readings_take(rc_readings *readings, int64_t collected_bytes,
+                               const rc_counters *now) {
     rc_counters last = readings->last;
     int64_t least = RC_MAX(last.allocated_bytes, now->allocated_bytes);
     /* A peak that has risen, or that the user has reset, was reached since the last reading. */
@@ -41,12 +42,12 @@ recoup_memory rc_readings_take(rc_readings *readings, const rc_counters *now) {
     if (now->summed_bytes)
         most = RC_MIN(most, last.allocated_bytes + added(last.summed_bytes, now->summed_bytes));
     most = RC_MAX(RC_MIN(most, now->peak_bytes), least);
-    int64_t now_bytes = now->allocated_bytes + readings->collected_bytes;
+    int64_t now_bytes = now->allocated_bytes + collected_bytes;
     recoup_memory memory = {.now_bytes = now_bytes,
                             .most_bytes = RC_MAX(most + readings->offset_bytes, now_bytes),
                             .least_bytes = RC_MAX(least + readings->offset_bytes, now_bytes)};
     readings->last = *now;
-    readings->offset_bytes = readings->collected_bytes;
+    readings->offset_bytes = collected_bytes;
     return memory;
 }
 

@@ -37,14 +37,17 @@ rc_card_room rc_card_room_of(const rc_card *card, const rc_counters *now);
 /* Makes recoup_host's `read_memory` out of counters. Zero it, and ignore its first reading. */
 typedef struct rc_readings {
     rc_counters last;
-    int64_t before_collection_bytes, collected_bytes, offset_bytes;
+    int64_t before_collection_bytes;
+    long long collected_bytes, offset_bytes; /* freed by collections: by now, and by `last` */
 } rc_readings;
 
-/* The bounds on the peak are equal when the allocator's own peak has risen. */
-recoup_memory rc_readings_take(rc_readings *readings, const rc_counters *now);
+/* `collected_bytes` is the field's value from before `now` was read: a collection can begin during
+ * that reading. The bounds on the peak are equal when the allocator's own peak has risen. */
+recoup_memory rc_readings_take(rc_readings *readings, int64_t collected_bytes,
+                               const rc_counters *now);
 
-/* Brackets a garbage collection. Later readings leave in what it frees, or the step would seem to
- * need that much less, and the next step would overshoot. */
+/* Brackets a garbage collection. Later readings still count what it frees, or the step would seem
+ * to need that much less, and the next step would overshoot. */
 void rc_readings_note_collection(rc_readings *readings, const rc_counters *now, bool begins);
 
 #endif

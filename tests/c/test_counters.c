@@ -32,7 +32,7 @@ static int start(void **state) {
 }
 
 static void assert_reads(int64_t now_bytes, int64_t most_bytes, int64_t least_bytes) {
-    recoup_memory read = rc_readings_take(&readings, &now);
+    recoup_memory read = rc_readings_take(&readings, readings.collected_bytes, &now);
     assert_int_equal(read.now_bytes, now_bytes);
     assert_int_equal(read.most_bytes, most_bytes);
     assert_int_equal(read.least_bytes, least_bytes);
@@ -84,7 +84,7 @@ static void test_the_true_peak_always_lies_within_the_bounds(void **state) {
             random = (random * 6364136223846793005U) + 1442695040888963407U;
             change(RC_MAX((int64_t)(random >> 53) - 1024, -now.allocated_bytes));
         }
-        recoup_memory read = rc_readings_take(&readings, &now);
+        recoup_memory read = rc_readings_take(&readings, readings.collected_bytes, &now);
         assert_int_equal(read.now_bytes, now.allocated_bytes);
         assert_in_range(true_peak_bytes, read.least_bytes, read.most_bytes);
     }

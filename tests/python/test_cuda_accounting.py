@@ -14,21 +14,24 @@ from recoup._tape.global_state import KernelSettings
 GIB = 2**30
 
 
-def room_on_80_gib(*, outside=0, fraction=1.0, **more):
-    """PyTorch has 10 GiB allocated and 14 reserved, on device 1, the only one that answers."""
-    gibs = {"allocated": 10, "active": 10, "reserved": 14, "inactive_split": 0}
+def stats_with(allocated):
+    gibs = {"allocated": allocated, "active": allocated, "reserved": 14, "inactive_split": 0}
     stats = {
         f"{name}_bytes": {"all": dict.fromkeys(("current", "peak", "allocated"), gib * GIB)}
         for name, gib in gibs.items()
     }
-    stats |= {"num_alloc_retries": 0, "num_ooms": 0} | more
+    return stats | {"num_alloc_retries": 0, "num_ooms": 0}
+
+
+def room_on_80_gib(*, outside=0, fraction=1.0, **more):
+    """PyTorch has 10 GiB allocated and 14 reserved, on device 1, the only one that answers."""
     # Its hook for garbage collections would outlive these answers.
     with (
         mock.patch("recoup._devices.cuda_memory.around_collections"),
         mock.patch.multiple(
             torch.cuda,
             mem_get_info={1: ((66 - outside) * GIB, 80 * GIB)}.__getitem__,
-            memory_stats_as_nested_dict={1: stats}.__getitem__,
+            memory_stats_as_nested_dict={1: stats_with(10) | more}.__getitem__,
             get_per_process_memory_fraction={1: fraction}.__getitem__,
         ),
     ):
@@ -56,6 +59,25 @@ def test_the_pool_of_a_cuda_graph_is_not_free():
 def test_a_neighbour_counts_as_far_as_it_cuts_into_the_budget(budget, held):
     room = Room(held_bytes=13, free_bytes=27, foreign_bytes=40).under(budget)
     assert (room.held_bytes, room.free_bytes) == (held, 27)
+
+
+def test_garbage_that_is_collected_during_a_reading_counts_once(monkeypatch):
+    hooks, answers = [], iter([10, 10, 10, 4, 4])
+
+    def read(_):
+        stats = stats_with(next(answers))
+        while hooks:  # Building the dict of counters starts a collection, which frees 6 GiB.
+            note = hooks.pop()
+            note(True)
+            note(False)
+        return stats
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", read)
+    with mock.patch("recoup._devices.cuda_memory.around_collections") as register:
+        memory = CudaMemory(0, is_integrated=False)
+    hooks.append(register.call_args.args[0])
+    assert memory.meter() == (10 * GIB,) * 3
+    assert memory.meter()[0] == 10 * GIB
 
 
 def test_allocator_without_statistics_is_named(monkeypatch):

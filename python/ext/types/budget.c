@@ -1,4 +1,5 @@
-/* Nothing here lets go of the GIL, which therefore guards each object. */
+/* Nothing here lets go of the GIL, which therefore guards each call. Between two calls, another
+ * thread or a garbage collection may show a controller other counters. */
 #include "ext/types/budget.h"
 
 #include "budget/controller.h"
@@ -41,7 +42,7 @@ typedef struct Controller {
 #define READINGS(self) (&((Controller *)(self))->readings)
 #define CARD(self) (&((Controller *)(self))->card)
 
-static PyObject *see(PyObject *self, PyObject *counters) {
+static int parse_counters(PyObject *object, void *counters) {
     static const column fields[] = {COLUMN(rc_counters, allocated_bytes),
                                     COLUMN(rc_counters, peak_bytes),
                                     COLUMN(rc_counters, reserved_bytes),
@@ -53,8 +54,12 @@ static PyObject *see(PyObject *self, PyObject *counters) {
                                     COLUMN(rc_counters, retries),
                                     COLUMN(rc_counters, ooms),
                                     {0}};
+    return row_from_attributes(fields, object, counters);
+}
+
+static PyObject *see(PyObject *self, PyObject *counters) {
     rc_counters now = {0};
-    if (!row_from_attributes(fields, counters, &now)) return NULL;
+    if (!parse_counters(counters, &now)) return NULL;
     rc_controller_see(STATE(self), &now);
     Py_RETURN_NONE;
 }
@@ -79,15 +84,23 @@ static PyObject *room(PyObject *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 /* Returns what a ledger's `read_memory` does, and whether to empty the cache. */
-static PyObject *meter(PyObject *self, PyObject *Py_UNUSED(nothing)) {
-    recoup_memory read = rc_readings_take(READINGS(self), &STATE(self)->now);
+static PyObject *meter(PyObject *self, PyObject *args) {
+    long long collected = 0;
+    rc_counters now = {0};
+    if (!PyArg_ParseTuple(args, "LO&", &collected, parse_counters, &now)) return NULL;
+    rc_controller_see(STATE(self), &now);
+    recoup_memory read = rc_readings_take(READINGS(self), collected, &now);
     return Py_BuildValue("(LLL)N", (long long)read.now_bytes, (long long)read.most_bytes,
                          (long long)read.least_bytes,
                          PyBool_FromLong(rc_controller_note_running(STATE(self))));
 }
 
-static PyObject *note_collection(PyObject *self, PyObject *begins) {
-    rc_readings_note_collection(READINGS(self), &STATE(self)->now, begins == Py_True);
+static PyObject *note_collection(PyObject *self, PyObject *args) {
+    rc_counters now = {0};
+    int begins = 0;
+    if (!PyArg_ParseTuple(args, "O&p", parse_counters, &now, &begins)) return NULL;
+    rc_controller_see(STATE(self), &now);
+    rc_readings_note_collection(READINGS(self), &now, begins);
     Py_RETURN_NONE;
 }
 
@@ -133,8 +146,8 @@ static PyMethodDef controller_methods[] = {
     {"see", see, METH_O, NULL},
     {"see_card", see_card, METH_O, NULL},
     {"room", room, METH_NOARGS, NULL},
-    {"meter", meter, METH_NOARGS, NULL},
-    {"note_collection", note_collection, METH_O, NULL},
+    {"meter", meter, METH_VARARGS, NULL},
+    {"note_collection", note_collection, METH_VARARGS, NULL},
     {"start_afresh", start_afresh, METH_NOARGS, NULL},
     {"prepare", prepare, METH_NOARGS, NULL},
     {"cap_bytes", cap_bytes, METH_VARARGS, NULL},
@@ -142,6 +155,9 @@ static PyMethodDef controller_methods[] = {
     {"abandon_step", abandon_step, METH_NOARGS, NULL},
     {"weights_cap_bytes", weights_cap_bytes, METH_VARARGS, NULL},
     {"note_eviction", note_eviction, METH_NOARGS, NULL},
+    {0}};
+static PyMemberDef controller_members[] = {
+    {"collected_bytes", T_LONGLONG, offsetof(Controller, readings.collected_bytes), READONLY, NULL},
     {0}};
 
 /* --- Replanning --- */
@@ -245,7 +261,8 @@ static bool add_margins(PyObject *module) {
 }
 
 int add_budget_types(PyObject *module) {
-    static PyType_Slot controller_slots[] = {{Py_tp_methods, controller_methods}, {0}};
+    static PyType_Slot controller_slots[] = {
+        {Py_tp_methods, controller_methods}, {Py_tp_members, controller_members}, {0}};
     static PyType_Slot replanning_slots[] = {
         {Py_tp_methods, replanning_methods}, {Py_tp_members, replanning_members}, {0}};
     static PyType_Spec controller = {"recoup._engine.Controller", sizeof(Controller), 0,

@@ -79,34 +79,33 @@ class CudaMemory:
 
     def meter(self) -> tuple[int, int, int]:
         """The ledger's `read_memory`."""
-        reading, should_flush = self.read().meter()
+        collected_bytes = self.controller.collected_bytes  # Reading may start a collection.
+        reading, should_flush = self.controller.meter(collected_bytes, read_counters(self._index))
         if should_flush:
             _flush()
         return reading
 
     def room(self) -> Room:
-        return Room(**self._read_all().room())
+        return Room(**self._read().room())
 
     def cap_bytes(self, budget_bytes: int, reserve_bytes: int) -> int:
-        if self._read_all().prepare():
+        if self._read().prepare():
             _flush()
-            self._read_all()
+            self._read()
         self._has_cap = True
         return self.controller.cap_bytes(budget_bytes, reserve_bytes)
 
     def end_step(self, peak_bytes: int | None) -> None:
         had_cap, self._has_cap = self._has_cap, False
-        if had_cap and peak_bytes is None:
-            self._read_all().abandon_step()
-        elif had_cap and peak_bytes is not None and self._read_all().end_step(peak_bytes):
+        if not had_cap:
+            return
+        if peak_bytes is None:
+            self._read().abandon_step()
+        elif self._read().end_step(peak_bytes):
             _flush()
 
-    def read(self) -> _engine.Controller:
-        """Returns the controller, once it has seen the allocator's counters."""
-        self.controller.see(read_counters(self._index))
-        return self.controller
-
-    def _read_all(self) -> _engine.Controller:
+    def _read(self) -> _engine.Controller:
+        """Returns the controller, once it has seen the card and the allocator's counters."""
         index, spills = self._index, wddm.is_in_use()
         grant = _engine.video_memory(index) if spills else None
         card = Card(
@@ -119,10 +118,11 @@ class CudaMemory:
             *grant or (),
         )
         self.controller.see_card(card)
-        return self.read()
+        self.controller.see(read_counters(index))
+        return self.controller
 
     def _note_collection(self, begins: bool) -> None:
-        self.read().note_collection(begins)
+        self.controller.note_collection(read_counters(self._index), begins)
 
 
 def _flush() -> None:

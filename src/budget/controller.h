@@ -5,7 +5,7 @@
  * that shows only once a plan has run. So each step's *cap* climbs by degrees towards a *ceiling*,
  * which allows for the loss so far.
  *
- * Trouble leaves `most_bytes`, `ceded_bytes` or `evictions` behind. None is a level of allocated
+ * Backing off changes `most_bytes`, `ceded_bytes` or `evictions`. None is a level of allocated
  * memory: weights come and go and budgets change, so a level would soon mean something else.
  *
  * The host passes each reading of the counters to rc_controller_see before any other call, and
@@ -17,7 +17,7 @@
 
 /* What the readings have shown of one step. Under a settled plan, none may fall on its peak. */
 typedef struct rc_seen_step {
-    enum { RC_NO_STEP, RC_STEP_ADVISED, RC_STEP_RUNNING } phase;
+    enum { RC_NO_STEP, RC_STEP_ADVISED, RC_STEP_RUNNING } phase; /* advised: it has its cap */
     rc_counters start, highest;
     int64_t occupied_bytes, reserved_bytes; /* the most that any reading has shown */
     int64_t cap_bytes;
@@ -27,7 +27,7 @@ typedef struct rc_seen_step {
 typedef struct rc_controller {
     rc_counters now;
     rc_seen_step step;
-    bool has_advised;
+    bool has_advised;   /* any step has been given a cap */
     int finished_steps; /* counts to 2 */
     /* Peaks above a step's start: of the leanest plan, of any step, and of the latest step. */
     int64_t lean_bytes, highest_bytes, latest_bytes;
@@ -40,7 +40,7 @@ typedef struct rc_controller {
     int calm_steps;
 } rc_controller;
 
-/* Where caps settle in that room, if the leanest plan takes `lean_bytes`. */
+/* Where caps settle in `room_bytes`. The other arguments are as in rc_controller. */
 int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes,
                          int64_t ceded_bytes);
 
@@ -54,10 +54,10 @@ bool rc_controller_prepare(rc_controller *self, const rc_card *card);
 int64_t rc_controller_cap_bytes(rc_controller *self, const rc_card *card, int64_t budget_bytes,
                                 int64_t reserve_bytes);
 
-/* At each of the engine's own readings, which show that the step is running. */
+/* Call it at each `read_memory` of the ledger: only a step that is running makes those. */
 bool rc_controller_note_running(rc_controller *self);
 
-/* `peak_bytes` is recoup_stats', which after an earlier, higher peak is only an upper bound. */
+/* `peak_bytes` is as in recoup_stats. After an earlier, higher peak it is only an upper bound. */
 bool rc_controller_end_step(rc_controller *self, const rc_card *card, int64_t peak_bytes);
 
 /* For a step that has not finished its backward, whatever the cause. */

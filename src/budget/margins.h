@@ -1,5 +1,5 @@
-/* Every margin of the budget, with its reason. Those of a GPU were tuned against PyTorch's caching
- * allocator, so run `make bench-simulated` after changing one. */
+/* The margins of the budget, with their reasons. Those of a GPU were tuned against PyTorch's
+ * caching allocator, so run `make bench-simulated` after changing one. */
 #ifndef RC_MARGINS_H
 #define RC_MARGINS_H
 
@@ -37,8 +37,10 @@ enum { RC_NEW_RISE_CAUTION = 2 };
 #define RC_PLAN_TOLERANCE 0.01
 /* The share of a limit that may be kept with no way to shed it. RC_USUAL_MARGIN covers that. */
 #define RC_MOST_UNSHEDDABLE_SHARE 0.02
+/* The user is warned again when a step's excess over the budget has grown by this share of it. */
+#define RC_WORSE_SHARE 0.02
 /* A failed allocation does not say how much is missing, so each try sheds an eighth of what is
- * kept. After the most tries all is gone, and a try only sheds what the previous try made. */
+ * kept. Long before the last try all is shed, apart from what the previous try has made. */
 enum { RC_SHARES_TO_SHED = 8, RC_MOST_TRIES = 8 * RC_SHARES_TO_SHED };
 
 /* --- What a GPU has free (counters.c) --- */

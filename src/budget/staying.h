@@ -5,7 +5,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { RC_USUAL_SLOTS = 2, RC_MOST_GROWTH = 1000 };
+enum { RC_USUAL_SLOTS = 2 };
+/* A step is planned as at most this many times the largest so far. */
+enum { RC_MOST_GROWTH = 1000 };
 
 /* Says before which steps one model's weights are planned again. Zeroed, it is new. */
 typedef struct rc_replanning {
@@ -18,12 +20,14 @@ typedef struct rc_replanning {
 /* How much larger the coming step is than any before: at least 1. */
 double rc_replanning_growth(const rc_replanning *self);
 
-/* If it returns true, the plan counts as made. `block_bytes` is the largest block's. */
+/* Returns whether to plan now, and then counts the plan as made. `block_bytes` is the size of the
+ * largest block, and `streams` says whether any block is streamed. */
 bool rc_replanning_take_turn(rc_replanning *self, int64_t room_bytes, int64_t block_bytes,
                              bool streams);
 void rc_replanning_end_step(rc_replanning *self);
 
-/* The share of its weights that each model keeps, where models with `total_bytes` share a room. */
+/* The share of its weights that each model keeps, where models with `total_bytes` share a room.
+ * If not all fit, slots of `block_bytes` are taken off that room first. */
 double rc_staying_share(int64_t room_bytes, int64_t total_bytes, int64_t block_bytes);
 
 /* Asked for each block in turn, spaces the blocks that stay evenly, so that there is time to fetch

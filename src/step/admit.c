@@ -5,9 +5,6 @@
 #include "budget/limit.h"
 #include "step/request.h"
 
-/* The user is told again when a step passes the budget by this share of it more than any before. */
-#define WORSE_SHARE 0.02
-
 static void note_shortfall(recoup_client *client, const recoup_start *start, int64_t peak_bytes) {
     recoup_budget budget = client->budget;
     int64_t floor_bytes = recoup_budget_floor_bytes(budget.kind, start, peak_bytes);
@@ -111,7 +108,7 @@ void rc_review_peak(recoup_client *client) {
     if (excess_bytes <= 0) return;
     /* Optimizer state that was expected does not make it worse by coming. */
     excess_bytes += start->reserve_bytes;
-    double worse_bytes = WORSE_SHARE * (double)rc_budget_bytes(budget, start);
+    double worse_bytes = RC_WORSE_SHARE * (double)rc_budget_bytes(budget, start);
     if (client->worst_excess_bytes &&
         (double)(excess_bytes - client->worst_excess_bytes) < worse_bytes)
         return;

@@ -55,7 +55,7 @@ class Needs(NamedTuple):
 
 
 def total_bytes(budget: Budget, device: Device) -> int:
-    """Of a budget that states all that may be held. 0 for any other kind."""
+    """The bytes of a budget such as "22GiB" or "90%", and 0 for any other kind."""
     if budget.kind not in ("total", "share"):
         return 0
     count = int(budget.share * device.total_bytes()) if budget.kind == "share" else budget.bytes
@@ -135,7 +135,7 @@ class Client:
 
     @property
     def aim_bytes(self) -> int:
-        """What the latest step could add under a budget of all that is held, and otherwise 0."""
+        """What the latest step was allowed to add. 0 unless the budget counts what is held."""
         return _engine.limit_bytes(self.native_budget(), self._start) if self.room else 0
 
     def _begin(self) -> bool:

@@ -1,14 +1,12 @@
 """What recoup makes of CUDA's counters, which are made up here, so that no GPU is needed."""
 
-import random
 from unittest import mock
 
 import pytest
 import torch
 
 import recoup
-from recoup._devices.cuda_counters import Counters, Meter, read_counters
-from recoup._devices.cuda_memory import CudaMemory
+from recoup._devices.cuda_memory import CudaMemory, read_counters
 from recoup._devices.device import Room
 from recoup._pytorch import private
 from recoup._tape.global_state import KernelSettings
@@ -16,102 +14,24 @@ from recoup._tape.global_state import KernelSettings
 GIB = 2**30
 
 
-class Allocator:
-    """Counts as PyTorch's caching allocator does."""
-
-    def __init__(self):
-        self.current = self.peak = self.allocated = self.true_peak = 0
-
-    def change(self, *sizes):
-        for size in sizes:
-            self.current += size
-            self.allocated += max(size, 0)
-            self.peak = max(self.peak, self.current)
-            self.true_peak = max(self.true_peak, self.current)
-
-    def read(self):
-        return Counters(self.current, self.peak, self.allocated, reserved_bytes=GIB)
-
-
-@pytest.fixture
-def allocator():
-    """It holds 100 bytes, and once held 1,000."""
-    allocator = Allocator()
-    allocator.change(1000, -900)
-    return allocator
-
-
-@pytest.mark.parametrize(
-    ("sizes", "expected"),
-    [
-        ((), (100, 100, 100)),
-        ((50, 30, -50), (130, 180, 130)),
-        ((50, -50, 50, -50), (100, 200, 100)),
-        ((600, -600, 600, -600), (100, 1000, 100)),
-        ((2000, -2000, 500), (600, 2100, 2100)),
-    ],
-    ids=["idle", "workspace", "two_in_turn", "capped_by_the_old_peak", "new_peak_is_exact"],
-)
-def test_meter_bounds_the_peak_between_two_readings(allocator, sizes, expected):
-    meter = Meter(allocator.read)
-    allocator.change(*sizes)
-    assert meter() == expected
-
-
-def test_meter_follows_the_users_resets(allocator):
-    meter = Meter(allocator.read)
-    allocator.allocated = 0
-    allocator.change(70, -70)
-    assert meter() == (100, 170, 100)
-    allocator.peak = allocator.current
-    allocator.change(40, -40, 40, -40)
-    assert meter() == (100, 140, 140)
-
-
-def test_meter_does_not_show_what_a_collection_frees(allocator):
-    meter = Meter(allocator.read)
-    meter.note_collection(True)
-    allocator.change(-60)
-    meter.note_collection(False)
-    assert meter() == (100, 100, 100)
-    allocator.change(50, -20)
-    assert meter() == (130, 150, 130)
-
-
-def test_true_peak_always_lies_within_the_meters_bounds():
-    draw = random.Random(0)
-    allocator, live = Allocator(), []
-    meter = Meter(allocator.read)
-    for _ in range(2000):
-        allocator.true_peak = allocator.current
-        if draw.random() < 0.1:
-            allocator.peak = allocator.current
-        for _ in range(draw.randrange(6)):
-            if live and draw.random() < 0.5:
-                allocator.change(-live.pop(draw.randrange(len(live))))
-            else:
-                live.append(draw.randrange(1, 1000))
-                allocator.change(live[-1])
-        now, most, least = meter()
-        assert now == allocator.current
-        assert least <= allocator.true_peak <= most
-
-
-def room_on_80_gib(*, outside=0, fraction=1.0, **more):
-    """PyTorch has 10 GiB allocated and 14 reserved, on device 1, the only one that answers."""
-    gibs = {"allocated": 10, "active": 10, "reserved": 14, "inactive_split": 0}
+def stats_with(allocated):
+    gibs = {"allocated": allocated, "active": allocated, "reserved": 14, "inactive_split": 0}
     stats = {
         f"{name}_bytes": {"all": dict.fromkeys(("current", "peak", "allocated"), gib * GIB)}
         for name, gib in gibs.items()
     }
-    stats |= {"num_alloc_retries": 0, "num_ooms": 0} | more
+    return stats | {"num_alloc_retries": 0, "num_ooms": 0}
+
+
+def room_on_80_gib(*, outside=0, fraction=1.0, **more):
+    """PyTorch has 10 GiB allocated and 14 reserved, on device 1, the only one that answers."""
     # Its hook for garbage collections would outlive these answers.
     with (
         mock.patch("recoup._devices.cuda_memory.around_collections"),
         mock.patch.multiple(
             torch.cuda,
             mem_get_info={1: ((66 - outside) * GIB, 80 * GIB)}.__getitem__,
-            memory_stats_as_nested_dict={1: stats}.__getitem__,
+            memory_stats_as_nested_dict={1: stats_with(10) | more}.__getitem__,
             get_per_process_memory_fraction={1: fraction}.__getitem__,
         ),
     ):
@@ -139,6 +59,25 @@ def test_the_pool_of_a_cuda_graph_is_not_free():
 def test_a_neighbour_counts_as_far_as_it_cuts_into_the_budget(budget, held):
     room = Room(held_bytes=13, free_bytes=27, foreign_bytes=40).under(budget)
     assert (room.held_bytes, room.free_bytes) == (held, 27)
+
+
+def test_garbage_that_is_collected_during_a_reading_counts_once(monkeypatch):
+    hooks, answers = [], iter([10, 10, 10, 4, 4])
+
+    def read(_):
+        stats = stats_with(next(answers))
+        while hooks:  # Building the dict of counters starts a collection, which frees 6 GiB.
+            note = hooks.pop()
+            note(True)
+            note(False)
+        return stats
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", read)
+    with mock.patch("recoup._devices.cuda_memory.around_collections") as register:
+        memory = CudaMemory(0, is_integrated=False)
+    hooks.append(register.call_args.args[0])
+    assert memory.meter() == (10 * GIB,) * 3
+    assert memory.meter()[0] == 10 * GIB
 
 
 def test_allocator_without_statistics_is_named(monkeypatch):

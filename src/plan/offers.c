@@ -39,8 +39,8 @@ static bool is_allowed(const lister *l, size_t index, const rc_option *option) {
     if (l->problem->menus[index]->count == 1) return true;
     if (option->transfer_count && !(l->terms->may_offload && call->tiers)) return false;
     uint32_t flags = call->program->graph.flags;
-    if (call->pact != RC_PACT_NONE && (flags & RECOUP_RERUNNABLE))
-        return option->rerun == (call->pact == RC_PACT_ALWAYS_RERUN);
+    if (call->vote != RC_VOTE_OPEN && (flags & RECOUP_RERUNNABLE))
+        return option->rerun == (call->vote == RC_VOTE_ALWAYS_RERUN);
     return !option->rerun || l->terms->may_rerun || reruns_freely(l, call);
 }
 
@@ -97,7 +97,7 @@ static bool offers_the_same(const lister *l, size_t index) {
     if (index == 0 || index + 1 == l->calls) return false;
     const rc_call *call = &l->problem->profile->calls.at[index];
     return l->problem->menus[index] == l->problem->menus[index - 1] &&
-           call->pact == call[-1].pact && call->tiers == call[-1].tiers &&
+           call->vote == call[-1].vote && call->tiers == call[-1].tiers &&
            call->scale == call[-1].scale;
 }
 

@@ -58,7 +58,7 @@ recoup_status recoup_plan_new(recoup_profile *profile, const recoup_request *req
         rc_call *call = &profile->calls.at[i];
         call->rule = rc_policy_rule(&request->policy, call->measured.block, call->measured.index);
         call->tiers = (1U << request->link_count) - 1;
-        call->pact = RC_PACT_NONE;
+        call->vote = RC_VOTE_OPEN;
         call->weights = weights[request->streaming.kind];
     }
     rc_plan *made = NULL;

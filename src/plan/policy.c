@@ -72,10 +72,10 @@ static int64_t held_bytes(const recoup_graph *graph, const uint8_t *fates) {
     return bytes;
 }
 
-static bool chooses_rerun(rc_rule rule, rc_pact pact, const recoup_graph *graph,
+static bool chooses_rerun(rc_rule rule, rc_rerun_vote vote, const recoup_graph *graph,
                           const uint8_t *fates) {
-    if (!(graph->flags & RECOUP_RERUNNABLE) || pact == RC_PACT_NEVER_RERUN) return false;
-    if (pact == RC_PACT_ALWAYS_RERUN) return true;
+    if (!(graph->flags & RECOUP_RERUNNABLE) || vote == RC_VOTE_NEVER_RERUN) return false;
+    if (vote == RC_VOTE_ALWAYS_RERUN) return true;
     if (!rc_rule_recomputes(rule)) return false;
     if (graph->flags & RECOUP_COMPILED) return true;
     if (rule == RC_RULE_OPS || (graph->flags & RECOUP_COMMUNICATES)) return false;
@@ -86,7 +86,7 @@ static bool chooses_rerun(rc_rule rule, rc_pact pact, const recoup_graph *graph,
     return rc_rerun_pays(argument_bytes, held_bytes(graph, fates));
 }
 
-recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool prefers_rerun, bool can_offload,
+recoup_status rc_rule_option(rc_rule rule, rc_rerun_vote vote, bool prefers_rerun, bool can_offload,
                              rc_player *player, rc_options *options) {
     const recoup_graph *graph = player->graph;
     uint8_t *fates = rc_calloc(graph->value_count, 1);
@@ -94,7 +94,7 @@ recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool prefers_rerun, boo
     hold_outputs(rule, graph, fates);
     rc_player_complete(player, fates, false);
     bool rerun = (prefers_rerun && rc_rule_recomputes(rule) && rule != RC_RULE_OPS) ||
-                 chooses_rerun(rule, pact, graph, fates);
+                 chooses_rerun(rule, vote, graph, fates);
     if (rerun) {
         memset(fates, RECOUP_RECOMPUTE, graph->value_count);
         hold_outputs(rule, graph, fates);

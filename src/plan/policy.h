@@ -14,7 +14,11 @@ typedef enum rc_rule {
 } rc_rule;
 
 /* Ranks must all re-run a block that communicates, or none may. */
-typedef enum rc_pact { RC_PACT_NONE, RC_PACT_NEVER_RERUN, RC_PACT_ALWAYS_RERUN } rc_pact;
+typedef enum rc_rerun_vote {
+    RC_VOTE_OPEN,
+    RC_VOTE_NEVER_RERUN,
+    RC_VOTE_ALWAYS_RERUN
+} rc_rerun_vote;
 
 recoup_status rc_policy_check(const recoup_policy *policy);
 
@@ -35,7 +39,7 @@ bool rc_rule_holds_outputs(rc_rule rule, int32_t kind, int32_t *matmuls);
 
 /* Appends the one option that a fixed rule leaves. With `prefers_rerun`, a rule that holds only a
  * block's arguments re-runs it. */
-recoup_status rc_rule_option(rc_rule rule, rc_pact pact, bool prefers_rerun, bool can_offload,
+recoup_status rc_rule_option(rc_rule rule, rc_rerun_vote vote, bool prefers_rerun, bool can_offload,
                              rc_player *player, rc_options *options);
 
 /* Whether holding `rerun_bytes` instead of `replay_bytes` is worth running Python again. */

@@ -15,7 +15,7 @@ rc_work rc_work_of(const recoup_graph *graph) {
 static recoup_status find_fixed_menu(rc_problem *problem, size_t index) {
     const rc_call *call = &problem->profile->calls.at[index];
     if (index > 0 && call[-1].program == call->program && call[-1].rule == call->rule &&
-        call[-1].pact == call->pact && call[-1].tiers == call->tiers &&
+        call[-1].vote == call->vote && call[-1].tiers == call->tiers &&
         call[-1].can_checkpoint == call->can_checkpoint) {
         problem->menus[index] = problem->menus[index - 1];
         return RECOUP_OK;
@@ -23,7 +23,7 @@ static recoup_status find_fixed_menu(rc_problem *problem, size_t index) {
     rc_player player;
     RC_TRY(rc_player_init(&player, &call->program->graph));
     recoup_status status =
-        rc_rule_option(call->rule, call->pact, rc_problem_may_checkpoint(problem, call),
+        rc_rule_option(call->rule, call->vote, rc_problem_may_checkpoint(problem, call),
                        call->tiers != 0, &player, &problem->fixed[index]);
     rc_player_clear(&player);
     problem->menus[index] = &problem->fixed[index];

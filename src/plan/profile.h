@@ -49,7 +49,7 @@ typedef struct rc_call {
 
     /* Set for each plan: */
     rc_rule rule;
-    rc_pact pact;
+    rc_rerun_vote vote;
     bool can_checkpoint; /* the host can re-run it with no tape */
     rc_weights_rule weights;
     unsigned tiers; /* a bit for each of the request's links that it may use */

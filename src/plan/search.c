@@ -156,7 +156,7 @@ static bool choose_keeping(planner *p) {
         const rc_options *menu = p->problem.menus[i];
         p->chosen[i] = &menu->at[0];
         if (call->rule != RC_RULE_PLANNED) continue;
-        if (call->pact == RC_PACT_ALWAYS_RERUN) return false;
+        if (call->vote == RC_VOTE_ALWAYS_RERUN) return false;
         for (size_t j = 0; j < menu->count; j++) {
             const rc_option *option = &menu->at[j];
             if (!option->rerun && !option->transfer_count && !option->bytes.recomputed_bytes &&

@@ -396,7 +396,7 @@ recoup_status rc_forecast_exit(recoup_tape *call) {
     if (expected && !is_as_expected && !expected->estimated)
         call->client->measure_until = step->number + STEPS_MEASURED_AFTER_SURPRISE;
     rc_guide_drop_routes(&tape->guide);
-    if (!step->is_unlike_any) RC_TRY(forecast_anew(call, false));
-    step->is_unlike_any = !step->forecast.plan;
+    if (!step->matches_no_past_step) RC_TRY(forecast_anew(call, false));
+    step->matches_no_past_step = !step->forecast.plan;
     return must_decide_now(call) ? rc_lean_exit(call) : rc_decide_rerun(call, tape->rerun);
 }

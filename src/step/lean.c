@@ -32,12 +32,12 @@ recoup_status rc_decide_rerun(recoup_tape *call, bool wish) {
     const recoup_host *host = &call->ledger->device.host;
     uint32_t both = RECOUP_RERUNNABLE | RECOUP_COMMUNICATES;
     if ((tape->graph.flags & both) == both && rc_rule_recomputes(tape->rule)) {
-        if (block->pact == RC_PACT_NONE) {
+        if (block->vote == RC_VOTE_OPEN) {
             bool agreed = host->agree ? host->agree(tape->host_call, wish) : wish;
-            block->pact = agreed ? RC_PACT_ALWAYS_RERUN : RC_PACT_NEVER_RERUN;
+            block->vote = agreed ? RC_VOTE_ALWAYS_RERUN : RC_VOTE_NEVER_RERUN;
             call->ledger->programs.changes++;
         }
-        wish = block->pact == RC_PACT_ALWAYS_RERUN;
+        wish = block->vote == RC_VOTE_ALWAYS_RERUN;
     }
     if (wish && !tape->may_rerun)
         return rc_fail(RECOUP_LOST, "other ranks re-run this block, but its arguments are gone");
@@ -130,7 +130,7 @@ static recoup_status trim(rc_tape *tape, rc_player *player, rc_options *options)
 }
 
 static recoup_status follow_rule(recoup_tape *call, rc_player *player, rc_options *options) {
-    RC_TRY(rc_rule_option(call->tape.rule, RC_PACT_NONE, false, false, player, options));
+    RC_TRY(rc_rule_option(call->tape.rule, RC_VOTE_OPEN, false, false, player, options));
     return rc_decide_rerun(call, options->at[0].rerun && call->tape.may_rerun);
 }
 

@@ -43,7 +43,7 @@ void rc_request_for(const recoup_ledger *ledger, recoup_profile *profile, rc_lin
         if (!client) continue;
         links->request.frugal &= client->budget.kind == RECOUP_BUDGET_AUTO;
         call->rule = rc_policy_rule(&client->policy, call->measured.block, call->measured.index);
-        call->pact = client->blocks.at[call->measured.block]->pact;
+        call->vote = client->blocks.at[call->measured.block]->vote;
         call->can_checkpoint = client->blocks.at[call->measured.block]->can_checkpoint;
         for (size_t index = 0; index < RECOUP_MAX_TIERS; index++) {
             recoup_tier *tier = rc_tiers_usable(&client->tiers, index);

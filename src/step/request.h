@@ -4,7 +4,7 @@
 
 #include "step/state.h"
 
-/* Sets each call's rule, pact and tiers from its client, and lists those tiers in `links`. */
+/* Sets each call's rule, vote and tiers from its client, and lists those tiers in `links`. */
 void rc_request_for(const recoup_ledger *ledger, recoup_profile *profile, rc_links *links);
 void rc_links_clear(rc_links *links);
 

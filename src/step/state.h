@@ -9,7 +9,7 @@
 #include "tape/shed.h"
 
 typedef struct rc_block {
-    rc_pact pact;
+    rc_rerun_vote vote;
     rc_writes writes;
     int64_t weight_bytes;
     bool is_streamed;
@@ -139,9 +139,9 @@ typedef struct rc_step_state {
     uint64_t failed_transfers; /* the device's count when the forecast was made */
     int passes;                /* calls of its models */
     int scaled_plans;
-    bool is_unlike_any;    /* trace, so there is no use in looking again */
-    bool is_borrowing;     /* it follows the plan of a larger step, and is not measured */
-    bool is_forecast_over; /* its limit, so it runs lean */
+    bool matches_no_past_step; /* so there is no use in looking again */
+    bool is_borrowing;         /* it follows the plan of a larger step, and is not measured */
+    bool is_forecast_over;     /* its limit, so it runs lean */
 
     /* See guard.c. Without a budget the first two are INT64_MAX, and for "min" the limit is 0. */
     int64_t limit_bytes, alarm_bytes;

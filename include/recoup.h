@@ -298,7 +298,7 @@ typedef struct recoup_entry {
     uint64_t key;         /* equal for calls that are likely to do the same on the same shapes */
     bool compiled;
     bool can_checkpoint;    /* plans may leave this block's calls to the host */
-    recoup_way boldest_way; /* if the plan wants a later way for this call, it gets a tape */
+    recoup_way boldest_way; /* if the plan wants a bolder way for this call, it gets a tape */
     /* `key` without the shapes, or 0; and the arguments' sizes, in any unit. Where measuring would
      * keep the GPU waiting, a step follows the plan of one whose sizes were no smaller. */
     uint64_t kind;
@@ -375,11 +375,12 @@ RECOUP_API recoup_status recoup_tape_keep(recoup_tape *tape, recoup_id value, vo
 typedef struct recoup_exit {
     const recoup_id *results; /* the values that the block returns */
     size_t result_count;
-    uint32_t flags;     /* RECOUP_RERUNNABLE, RECOUP_COMMUNICATES */
-    bool failed;        /* the block did not finish */
-    int32_t witness;    /* differs when the block did something else, even with no operation seen */
-    uint64_t structure; /* set: equal for calls that did the same, whatever their sizes */
-    bool rerun;         /* set: backward will re-run the block */
+    uint32_t flags;  /* RECOUP_RERUNNABLE, RECOUP_COMMUNICATES */
+    bool failed;     /* the block did not finish */
+    int32_t witness; /* differs when the block did something else, even with no operation seen */
+    int64_t saved_bytes;  /* any measure of what it saved, which shows that it has grown */
+    uint64_t structure;   /* set: equal for calls that did the same, whatever their sizes */
+    bool rerun;           /* set: backward will re-run the block */
     bool can_rerun_later; /* the host will keep what a re-run needs, if `may_rerun` asks it to */
     bool may_rerun;       /* set: backward will re-run it, or might if memory runs short */
 } recoup_exit;

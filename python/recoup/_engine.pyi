@@ -132,7 +132,7 @@ class Client:
 
 def fingerprint(tables: list[Any], /) -> int: ...
 def collect(
-    saved: list[Tensor], versions: list[int], otherwise: object, tensor: Tensor, /
+    saved: list[Tensor], versions: list[int], count: int, otherwise: object, tensor: Tensor, /
 ) -> int | None: ...
 
 class Call:
@@ -149,6 +149,12 @@ class Call:
     may_rerun: bool
     is_unwatched: bool
     leaf_count: int
+    saved_bytes: int
+    finds_last_saves: bool
+    last_save: int
+    previous_save: int
+    checked_save: int
+    other_checked_save: int
     falls_back: bool
     writes_whole_argument: bool
     changes_state: bool
@@ -210,6 +216,7 @@ class Call:
     def keep(self, tensor: Tensor, /) -> object: ...
     def hold_arguments(self, held: object, falls_back: bool, /) -> None: ...
     def discard_tape(self) -> bool: ...
+    def saves_storage_of(self, tensor: Tensor, /) -> bool: ...
     def serve_from(self, saved: list[Tensor], /) -> None: ...
     def should_fall_back(self) -> bool: ...
     def note_rerun(self, made_bytes: int, /) -> None: ...

@@ -43,7 +43,8 @@ typedef struct rc_call {
     double scale;        /* how much larger the call is expected to be than its program */
     uint64_t client, key, kind;
     int64_t sizes[RECOUP_MAX_SIZES]; /* as in recoup_entry */
-    int32_t witness;
+    int32_t witness;                 /* as in recoup_exit, like the next */
+    int64_t saved_bytes;
     bool accumulating;
     bool estimated; /* taken from a step of another shape */
 

@@ -41,7 +41,7 @@ static int64_t find_limit_bytes(const rc_forecast *forecast, const recoup_client
     return RC_MAX(limit_bytes - rc_correction_bytes(forecast), 1);
 }
 
-/* Returns -1 if what follows one of them may depend on the data, which only a tape would see. */
+/* Returns -1 if a block's shapes may depend on its data, which only a tape would see. */
 static double count_operations(const recoup_profile *profile) {
     double op_count = 0;
     for (size_t i = 0; i < profile->calls.count; i++) {
@@ -115,8 +115,8 @@ static recoup_status match(const recoup_tape *call, bool is_entering) {
 }
 
 /* On a nearly full GPU every operation is watched, in case it runs out of memory. That costs the
- * host as much as re-running half of the blocks, so the plan gives up what makes the GPU that full.
- */
+ * host as much as re-running half of the blocks. So such a plan is made again, with a limit halfway
+ * between the cap and what the step needs if it keeps nothing. */
 static recoup_status leave_ample_room(const recoup_tape *call) {
     rc_forecast *forecast = &call->ledger->step.forecast;
     const recoup_plan *plan = &forecast->plan->shown;
@@ -320,7 +320,9 @@ recoup_status rc_forecast_entry(recoup_tape *call) {
 static bool went_as_expected(const recoup_tape *call, const rc_call *expected) {
     const rc_tape *tape = &call->tape;
     if (!expected || !tape->is_planned) return false;
-    if (tape->is_untaped) return call->info.witness == expected->witness;
+    if (tape->is_untaped)
+        return call->info.witness == expected->witness &&
+               call->info.saved_bytes <= expected->saved_bytes;
     return tape->signature == expected->program->structure && expected->scale == 1 &&
            (call->ledger->step.is_borrowing ||
             rc_graph_hash_sizes(&tape->graph) == expected->program->sizes);

@@ -249,6 +249,7 @@ static recoup_status finish(recoup_tape *call, const recoup_exit *exit) {
     if (rc_is_in_step(call) && (exit->failed || status != RECOUP_OK)) rc_step_abandon(ledger);
     rc_tape_close(tape, exit);
     call->info.witness = exit->witness;
+    call->info.saved_bytes = exit->saved_bytes;
     if (rc_is_in_step(call) && step->phase == RC_IN_BACKWARD)
         step->is_spoiled = true; /* too late for a plan */
     else if (rc_is_in_step(call))

@@ -83,7 +83,8 @@ static bool is_host_bound(const rc_laps *laps, double step_seconds) {
 }
 
 static void judge(rc_pace *pace, const rc_laps *laps, double seconds) {
-    /* Charging a tape with all of the step keeps it for the calls that need it to fit. */
+    /* A tape is priced at the whole step's time, so plans choose one only where nothing else fits.
+     */
     double record_seconds = is_host_bound(laps, seconds) ? seconds / laps->op_count : 0;
     if (!laps->is_settled) {
         /* A borrowed plan that keeps the GPU busy with re-runs is slower than a step's own. */

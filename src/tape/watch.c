@@ -41,7 +41,8 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
         bool copies = cell->place.buffer && (is_small_state || !cell->is_offloaded_later);
         return copies ? rc_cell_copy(tape, id) : RECOUP_OK;
     }
-    if (is_checkpointed) return RECOUP_OK; /* earlier calls were watched, and spares take time */
+    /* A spare copy costs the host time, and the block's taped calls have shown no write. */
+    if (is_checkpointed) return RECOUP_OK;
     cell->is_unwatched = !is_replayed_from;
     if (cell->is_unwatched || cell->spare || !(is_argument || cell->is_result) ||
         !host->is_changed || !tape->meter)

@@ -255,15 +255,30 @@ def test_a_swapper_may_begin_after_the_tape_has_gone(way, ways):
 
 
 @both_ways
-def test_weights_that_are_overwritten_before_backward_are_an_error(way, ways):
+@pytest.mark.parametrize("layer", range(3))
+def test_a_weight_that_is_overwritten_before_backward_is_an_error(way, layer, ways):
     def overwrite(first, second):
-        for a, b in zip(first.layers.parameters(), second.layers.parameters(), strict=True):
-            a.data.copy_(b.data)
+        first.layers[layer].weight.data.copy_(second.layers[layer].weight.data)
 
     apply(model := checkpointed(), **SETTINGS[way])
     with pytest.raises(recoup.RecoupError, match=r"blocks\.0"):
         train(model, lambda step: swap_after_forward(model, step, overwrite), SETTLED + 1)
     assert ways[-1] == way
+
+
+def test_a_weight_that_backward_does_not_need_may_change(ways):
+    def add_averages(model):
+        for block in model.blocks:
+            block.average = nn.Parameter(block.adapter.weight.detach().clone(), False)
+
+    def loss_of(model, step):
+        loss = model.loss()
+        for block in model.blocks:
+            block.average.data.add_(1)
+        return loss
+
+    assert_trains_alike(plain(), {}, loss_of, add_averages)
+    assert ways[-1] == Way.KEEP
 
 
 def test_a_write_to_a_kept_tensor_is_made_good_by_a_rerun(ways):
@@ -281,8 +296,7 @@ def test_a_write_to_a_kept_tensor_is_made_good_by_a_rerun(ways):
     def watch(model):
         model.blocks[1].adapter.register_forward_pre_hook(lambda _, args: made.extend(args))
 
-    with pytest.warns(UserWarning, match="is run again in backward"):
-        assert_trains_alike(checkpointed(), {}, loss_of, watch)
+    assert assert_trains_alike(checkpointed(), {}, loss_of, watch).rerun_calls == 1
     assert ways[-1] == Way.KEEP
 
 
@@ -382,3 +396,115 @@ def test_a_block_with_a_generator_of_its_own_keeps_its_tape(kind, ways):
 
     assert_trains_alike(plain(), SETTINGS[Way.CHECKPOINT], prepare=prepare)
     assert ways[-DEPTH:][:2] == [Way.CHECKPOINT, Way.TAPE]
+
+
+def test_a_rerun_stops_where_pytorchs_checkpoint_does(ways, monkeypatch):
+    """So a hook on a block's last layer, as distillation has, fires once."""
+    monkeypatch.setattr(Block, "forward", lambda self, x: self.adapter(F.gelu(self.layers[0](x))))
+    features = []
+
+    def watch(model):
+        for block in model.blocks:
+            block.adapter.register_forward_hook(lambda _, __, y: features.append(y.detach()))
+
+    def loss_of(model, step):
+        loss = (model(inputs()) - torch.stack(features).mean(0)).square().mean()
+        features.clear()
+        return loss
+
+    assert_trains_alike(checkpointed(), SETTINGS[Way.CHECKPOINT], loss_of, watch)
+    assert ways[-1] == Way.CHECKPOINT
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_only_the_function_of_an_inner_checkpoint_runs_twice(is_whole, ways, monkeypatch):
+    def forward(self, x):
+        calls.append(None)
+        return checkpoint(work, self, x if is_whole else x.tanh(), use_reentrant=False)
+
+    calls, work, model = [], Block.forward, plain()
+    expected = train(reference := plain(), reference.loss, STEPS)
+    monkeypatch.setattr(Block, "forward", forward)
+    apply(model, budget=f"+{30 * INPUT_BYTES}B")
+    assert differences(train(model, model.loss, STEPS), expected) == []
+    assert len(calls) == STEPS * DEPTH
+    assert (Way.CHECKPOINT in ways) == is_whole
+
+
+@pytest.mark.parametrize("flags", ["in turn", "later"])
+def test_an_argument_may_switch_a_write_on(flags, ways, monkeypatch):
+    def forward(self, x, counts):
+        self.count.add_(1) if counts else None
+        return work(self, x)
+
+    def add_counts(model):
+        for block in model.blocks:
+            block.register_buffer("count", torch.zeros((), device="cuda"))
+
+    def loss_of(model, step):
+        if flags == "later":
+            return model.loss(step, step >= SETTLED)
+        return model.loss(step, True) + model.loss(step, False)
+
+    work = Block.forward
+    monkeypatch.setattr(Block, "forward", forward)
+    assert_trains_alike(plain(), SETTINGS[Way.CHECKPOINT], loss_of, add_counts)
+    assert ways[-1] == Way.TAPE
+
+
+def test_a_block_that_is_shed_is_rerun_with_its_hooks_if_need_be(ways):
+    def watch(model):
+        for number, block in enumerate(model.blocks):
+            block.register_forward_pre_hook(lambda *_, n=number: outside.update(scale=1 + n / 8))
+
+    def loss_of(model, step):
+        result = model(inputs())
+        is_full = step == STEPS - 1 and recoup.handle_of(model)
+        with leaving_free(INPUT_BYTES // 2) if is_full else contextlib.nullcontext():
+            return result.square().mean()
+
+    assert assert_trains_alike(checkpointed(), {}, loss_of, watch).rerun_calls > 0
+    assert ways[-1] == Way.KEEP
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:.* is run again in backward from now on")
+def test_a_swapper_in_hooks_may_be_switched_on_later(way, ways):
+    def move(where, block, *_):
+        for parameter in block.layers.parameters() if is_on else ():
+            parameter.data = parameter.data.to(where)
+
+    def watch(model):
+        is_on.clear()
+        for block in model.blocks:
+            block.register_forward_pre_hook(functools.partial(move, "cuda"))
+            block.register_forward_hook(functools.partial(move, "cpu"))
+
+    def loss_of(model, step):
+        is_on.extend([True] * (step == SETTLED))
+        return model.loss()
+
+    is_on = []
+    assert_trains_alike(checkpointed(), SETTINGS[way], loss_of, watch)
+    assert way in ways
+
+
+@pytest.mark.filterwarnings("ignore:a step took")
+def test_a_block_that_grows_with_the_same_inputs_is_measured_again(ways, monkeypatch):
+    def forward(self, x, copies):
+        wide = x.repeat(copies, 1).tanh().sin().cos()
+        return x + self.adapter(wide.view(copies, -1, WIDTH).mean(0))
+
+    monkeypatch.setattr(Block, "forward", forward)
+    apply(model := checkpointed(), budget=f"+{50 * INPUT_BYTES}B", offload=False)
+    for step in range(STEPS):
+        loss = functools.partial(model.loss, step, 1 if step < SETTLED else 5)
+        assert peak_of(lambda loss=loss: loss().backward()) <= 50 * INPUT_BYTES
+        model.zero_grad()
+    assert Way.KEEP in ways and ways[-1] == Way.TAPE
+
+
+@both_ways
+def test_streamed_weights_need_no_tape(way, ways):
+    assert_trains_alike(plain(), SETTINGS[way] | {"weights": "stream"})
+    assert ways[-1] == way

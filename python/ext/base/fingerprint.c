@@ -30,16 +30,31 @@ static uint64_t mix_sequence(uint64_t hash, PyObject *sequence, int depth) {
     return hash;
 }
 
+static uint64_t mix_set(uint64_t hash, PyObject *set) {
+    PyObject *members = PySet_Size(set) ? PySequence_Tuple(set) : NULL;
+    if (members) hash = mix_sequence(hash, members, 0);
+    Py_XDECREF(members);
+    return hash + 3;
+}
+
 /* Numbers and text count by their values, since a program makes equal ones anew. */
 static uint64_t mix_object(uint64_t hash, PyObject *object, int depth) {
     PyObject *type = (PyObject *)Py_TYPE(object);
-    if (PyFloat_CheckExact(object) || PyLong_CheckExact(object) || PyUnicode_CheckExact(object))
-        return rc_mix(hash, (uint64_t)PyObject_Hash(object));
+    if (PyLong_CheckExact(object)) return rc_mix(hash, PyLong_AsUnsignedLongLongMask(object));
+    if (PyUnicode_CheckExact(object)) return rc_mix(hash, (uint64_t)PyObject_Hash(object));
+    if (PyFloat_CheckExact(object)) {
+        union {
+            double number;
+            uint64_t bits;
+        } value = {PyFloat_AsDouble(object)};
+        return rc_mix(hash, value.bits);
+    }
     if (type == TORCH(Tensor) || type == TORCH(Parameter)) return mix_tensor(hash, object);
     if (depth && PyDict_Check(object)) return mix_dict(hash + 1, object, depth - 1);
     if (depth && (PyList_CheckExact(object) || PyTuple_CheckExact(object)))
         return mix_sequence(hash + 2, object, depth - 1);
-    return rc_mix(hash, PyAnySet_Check(object) ? (uint64_t)PySet_Size(object) : (uintptr_t)object);
+    if (depth && PyAnySet_CheckExact(object)) return mix_set(hash, object);
+    return rc_mix(hash, (uintptr_t)object);
 }
 
 static PyObject *fingerprint(PyObject *module, PyObject *tables) {

@@ -22,7 +22,7 @@
     X(source_line) X(replay_guards) X(rerun) X(agree) X(explain) X(begin_backward) X(before_write) \
     X(copy_common) X(forget_saved) X(fall_back) X(note_written_weight) X(alias_for_rerun) \
     X(compile_context) X(note_reusable) X(reuse) X(rewind) X(draw) X(is_at_risk) \
-    X(convolutions_vary) X(numel) X(prepare_tickets)
+    X(convolutions_vary) X(numel) X(prepare_tickets) X(note_checked)
 
 // clang-format on
 

@@ -85,6 +85,11 @@ typedef struct Call {
     uint64_t position; /* a hash of all that the call has done */
     long long backward_pass;
     int32_t leaf_count;
+    long long saved_bytes;
+    /* Places among the saved tensors, or RECOUP_NONE: the last two that require gradients, if
+     * `finds_last_saves`; and those that go to `note_checked`. */
+    int32_t last_save, previous_save, checked_save, other_checked_save;
+    bool finds_last_saves;
     int32_t hold_count;  /* how often the library has asked to hold a value */
     int32_t heavy_count; /* see reuse.h */
     PyObject *handed;    /* during a re-run: borrowed, tensors by their values; else NULL */
@@ -149,6 +154,9 @@ PyObject *call_keep(PyObject *self, PyObject *tensor);
 
 /* Has each ticket hold its tensor from `leaves`, the list of all that a re-run has saved. */
 PyObject *call_serve_from(PyObject *self, PyObject *leaves);
+
+/* Whether a ticket holds a tensor of the same storage. */
+PyObject *call_saves_storage_of(PyObject *self, PyObject *tensor);
 
 /* The call has ended: its tickets let go of whatever they will not be served from. */
 void call_settle_tickets(Call *call);

@@ -122,10 +122,13 @@ static PyObject *pack_unreadable(Call *call, PyObject *tensor, int32_t leaf) {
     return (PyObject *)ticket;
 }
 
+static int requires_grad(PyObject *tensor) {
+    return take_truth(PyObject_GetAttr(tensor, NAME(requires_grad)));
+}
+
 /* A saved result must not hold the node that holds its ticket. */
 static PyObject *without_history(PyObject *tensor) {
-    int has_history =
-        is_dense(tensor) ? take_truth(PyObject_GetAttr(tensor, NAME(requires_grad))) : 1;
+    int has_history = requires_grad(tensor);
     if (has_history < 0) return NULL;
     return has_history ? call_alias(tensor) : Py_NewRef(tensor);
 }
@@ -141,11 +144,29 @@ static PyObject *pack_plainly(Call *call, PyObject *tensor, int32_t leaf) {
     return (PyObject *)ticket;
 }
 
+/* Notes what a call without a tape is checked by. */
+static int note_dense_save(Call *call, PyObject *tensor, int32_t leaf) {
+    call->saved_bytes += storage_size(tensor);
+    int has_history = call->finds_last_saves ? requires_grad(tensor) : 0;
+    if (has_history > 0) {
+        call->previous_save = call->last_save;
+        call->last_save = leaf;
+    }
+    if (leaf != call->checked_save && leaf != call->other_checked_save) return has_history;
+    PyObject *place = has_history < 0 ? NULL : PyLong_FromLong(leaf);
+    int status = place ? take_nothing(METHOD(call, note_checked, place, tensor)) : -1;
+    Py_XDECREF(place);
+    return status;
+}
+
 static PyObject *pack(Call *call, PyObject *tensor) {
     int is_plain = tensor_is_plain(tensor);
     if (is_plain <= 0) return is_plain < 0 ? NULL : METHOD(call, pack_other, tensor);
     int32_t leaf = call->leaf_count++;
-    if (call->way != RECOUP_WAY_TAPE && is_dense(tensor)) return pack_plainly(call, tensor, leaf);
+    if (call->is_recording && is_dense(tensor)) {
+        if (note_dense_save(call, tensor, leaf) < 0) return NULL;
+        if (call->way != RECOUP_WAY_TAPE) return pack_plainly(call, tensor, leaf);
+    }
     operand found;
     int read = call->is_recording ? operand_read(call, tensor, &found) : 0;
     if (read <= 0) return read < 0 ? NULL : pack_unreadable(call, tensor, leaf);
@@ -229,6 +250,14 @@ PyObject *call_serve_from(PyObject *self, PyObject *leaves) {
         if (!ticket->tensor && !(ticket->tensor = PySequence_GetItem(leaves, ticket->leaf)))
             return NULL;
     Py_RETURN_NONE;
+}
+
+PyObject *call_saves_storage_of(PyObject *self, PyObject *tensor) {
+    if (!is_dense(tensor)) Py_RETURN_FALSE;
+    for (const Ticket *ticket = ((Call *)self)->tickets; ticket; ticket = ticket->next)
+        if (ticket->is_original && dense_storage_id(ticket->tensor) == dense_storage_id(tensor))
+            Py_RETURN_TRUE;
+    Py_RETURN_FALSE;
 }
 
 void call_settle_tickets(Call *call) {
@@ -440,15 +469,18 @@ static void ticket_dealloc(PyObject *object) {
     free_instance(object);
 }
 
-/* collect(saved, versions, otherwise, tensor) is the pack hook of a re-run. It appends a dense
- * tensor and its version to the two lists, and returns their place. */
+/* collect(saved, versions, count, otherwise, tensor) is the pack hook of a re-run. It appends a
+ * dense tensor and its version to the two lists, and returns their place. Any other tensor goes to
+ * `otherwise`, and so does the last of `count`. */
 static PyObject *collect(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
-    if (count != 4 || !PyList_Check(args[0]) || !PyList_Check(args[1]))
-        return PyErr_Format(PyExc_TypeError, "expected two lists, a function and a tensor");
-    if (!is_dense(args[3])) return CALL(args[2], args[3]);
+    if (count != 5 || !PyList_Check(args[0]) || !PyList_Check(args[1]) || !PyLong_Check(args[2]))
+        return PyErr_Format(PyExc_TypeError,
+                            "expected two lists, a count, a function and a tensor");
+    if (!is_dense(args[4]) || PyList_Size(args[0]) + 1 >= PyLong_AsSsize_t(args[2]))
+        return CALL(args[3], args[4]);
     bool keys = keys_switch(false);
-    PyObject *alias = call_alias(args[3]);
+    PyObject *alias = call_alias(args[4]);
     keys_switch(keys);
     PyObject *version = alias ? PyLong_FromLongLong(dense_version(alias)) : NULL;
     bool is_added =

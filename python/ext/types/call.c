@@ -58,6 +58,8 @@ static PyObject *begin(PyObject *object, PyObject *args, PyObject *kwargs) {
     self->knows_raw_writes = verdicts != Py_None && PyDict_GetItem(verdicts, Py_None);
     self->position = surroundings;
     self->backward_pass = -1;
+    self->last_save = self->previous_save = RECOUP_NONE;
+    self->checked_save = self->other_checked_save = RECOUP_NONE;
     self->retains = true;
     self->storage_numbers = PyDict_New();
     recoup_status status = self->storage_numbers
@@ -409,7 +411,7 @@ static PyObject *end(PyObject *object, PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!pp", &PyList_Type, &tensors, &rerunnable, &communicates) ||
         check_recording(self) < 0)
         return NULL;
-    recoup_exit exit = {.witness = self->leaf_count};
+    recoup_exit exit = {.witness = self->leaf_count, .saved_bytes = self->saved_bytes};
     recoup_id *results = PyMem_Malloc(PyList_Size(tensors) * sizeof *results);
     if (!results) return PyErr_NoMemory();
     self->has_effects = false; /* the caller has weighed those so far; a result may show more */
@@ -471,6 +473,7 @@ int add_call_type(PyObject *module) {
         {"keep", call_keep, METH_O, NULL},
         {"hold_arguments", hold_arguments, METH_VARARGS, NULL},
         {"discard_tape", discard_tape, METH_NOARGS, NULL},
+        {"saves_storage_of", call_saves_storage_of, METH_O, NULL},
         {"serve_from", call_serve_from, METH_O, NULL},
         {"should_fall_back", should_fall_back, METH_NOARGS, NULL},
         {"note_rerun", note_rerun, METH_O, NULL},
@@ -501,6 +504,12 @@ int add_call_type(PyObject *module) {
         MEMBER(may_rerun, T_BOOL, READONLY),
         MEMBER(is_unwatched, T_BOOL, 0),
         MEMBER(leaf_count, T_INT, 0),
+        MEMBER(saved_bytes, T_LONGLONG, 0),
+        MEMBER(finds_last_saves, T_BOOL, 0),
+        MEMBER(last_save, T_INT, READONLY),
+        MEMBER(previous_save, T_INT, READONLY),
+        MEMBER(checked_save, T_INT, 0),
+        MEMBER(other_checked_save, T_INT, 0),
         MEMBER(falls_back, T_BOOL, READONLY),
         MEMBER(writes_whole_argument, T_BOOL, READONLY),
         MEMBER(changes_state, T_BOOL, 0),

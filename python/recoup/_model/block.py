@@ -127,7 +127,7 @@ class Block:
         region, enclosing = scope.region, None
         if region is not None:
             if region.call is not None and again is body:
-                enclosing = _calling(*region.call, arguments)
+                enclosing = calling(*region.call, arguments)
             region.blocks.append(self)
             for contexts in reversed(region.contexts):
                 again = contexts.in_rerun(again)
@@ -152,7 +152,7 @@ class _Place:
     index: int
 
 
-def _calling(function: Function, its_arguments: Arguments, arguments: Arguments) -> Function | None:
+def calling(function: Function, its_arguments: Arguments, arguments: Arguments) -> Function | None:
     """What calls `function` as it was called, given the `arguments` of a block inside it.
 
     It may have set a global or fetched weights for the block. None if it took other activations.

@@ -18,6 +18,7 @@ from .._tape.call import current
 from . import reentrant
 from .block import (
     Block,
+    calling,
     compiling,
     is_inside_block,
     is_recordable,
@@ -150,16 +151,22 @@ def _joins_block() -> bool:
 
 def _join_block(request: Request, compiler: object) -> Any:
     """The block's plan covers the function."""
-    if current.call is not None and request.reruns:
-        current.call.holds_checkpoint = True
+    call = current.call if request.reruns else None
+    is_first = call is not None and call.snapshot is not None and not call.leaf_count
+    if call is not None:
+        call.holds_checkpoint = True
         if scope.region is not None:
             scope.region.checkpoint_count += 1
-    body = Contexts(request.context_fn).in_forward(compiling(request.function, compiler))
+    contexts, function = Contexts(request.context_fn), compiling(request.function, compiler)
+    body = contexts.in_forward(function)
     with checkpointing.without_hooks(checkpointing.is_save_on_cpu):
         if request.is_reentrant:
             result = reentrant.call(lambda given: body(*given[0], **given[1]), request.arguments)
         else:
             result = body(*request.arguments[0], **request.arguments[1])
+    if call is not None and is_first:
+        again = calling(contexts.in_rerun(function), request.arguments, (tuple(call.inputs), {}))
+        call.inner = again, call.leaf_count
     return checkpointing.writable(result) if request.reruns else result
 
 

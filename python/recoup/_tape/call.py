@@ -31,10 +31,11 @@ from .mode import outer_modes
 from .origins import LIBRARY_FOLDERS, Notes
 from .rerun import Outcome, Rerun, State
 from .reuse import Reusable
-from .steadiness import Snapshot, Way
+from .steadiness import Finding, Snapshot, Way, sample
 from .verifier import Verifier
 
 _REPLAY_GUARDS = (private.no_autocast, private.below_autograd, private.no_torch_function)
+_NO_FINDING = Finding()
 Contexts = Sequence[Callable[[], AbstractContextManager[Any]]]
 
 
@@ -113,10 +114,13 @@ class Call(_engine.Call):
         self.own_state: State | None = None
         #: Of its modules before forward, if it could go without a tape.
         self.snapshot: Snapshot | None = None
+        self.finding = _NO_FINDING
+        #: What calls the block's own checkpointed function, and how many tensors that has saved.
+        self.inner: tuple[Callable[..., Any] | None, int] = None, 0
         self._held: HeldArguments | None = None
         self._reusable: dict[int, Reusable] = {}
-        #: A turn, and the checksum of the weight whose turn that is.
-        self._sample: tuple[int, object] = 0, None
+        self._samples: list[Tensor] = []
+        self._is_triable = True
 
         self._history = history
         self._vote = vote
@@ -130,6 +134,9 @@ class Call(_engine.Call):
 
     def prepare(self, inputs: list[Tensor], held: HeldArguments | None) -> None:
         self.inputs, self._held = inputs, held
+        self.finds_last_saves = self.snapshot is not None and self.wants_operations
+        if self.planned_way != Way.TAPE:
+            self.checked_save, self.other_checked_save = self.finding.last_saves
         self.hold_arguments(held, self._history.falls_back or self.way == Way.CHECKPOINT)
 
     def finish(self, results: list[Tensor]) -> None:
@@ -143,22 +150,18 @@ class Call(_engine.Call):
         if self.way == Way.TAPE:
             self._finish_tape(results, held)
         else:
-            self._finish_without_tape(results, held)
+            self._finish_without_tape(held)
 
-    def _finish_without_tape(self, results: list[Tensor], held: HeldArguments | None) -> None:
+    def _finish_without_tape(self, held: HeldArguments | None) -> None:
         if held is not None:
             held.finish()
-            self._verifier.note_results(self, results, self.inputs, roughly=False)
-        # A re-run's results show any change of the weights. Kept tensors need a check of their own.
-        if self.way == Way.KEEP:
-            self._sample = self.audits.steps, self._checksum_of_matrix(self.audits.steps)
+        # A re-run's activations show a change of the weights. Kept ones need a check of their own.
+        if self.way == Way.KEEP and self.checks and self.snapshot is not None:
+            if self.finding.saved_weights is None:
+                self.finding.saved_weights = self.snapshot.find_saved_weights(self)
+            self._samples = sample(self.finding.saved_weights)
         self.inputs = []
         self.end([], False, False)
-
-    def _checksum_of_matrix(self, turn: int) -> object:
-        assert self.snapshot is not None
-        matrix = self.snapshot.matrix(turn) if self.checks else None
-        return None if matrix is None else self.checksum(matrix)
 
     def _finish_tape(self, results: list[Tensor], held: HeldArguments | None) -> None:
         has_effects = self.has_effects
@@ -197,7 +200,7 @@ class Call(_engine.Call):
         if falls_back and not history.falls_back:
             history.fills_cache = True
             self.audits.warn_of_slower_way(self.owner.title, self._slower_cause, self._slower_cause)
-        else:  # A swapper's flags and slots must stay as the re-run leaves them.
+        else:  # If it falls back later, that is for a swapper, whose own state must not be undone.
             self.own_state = None
         pytorch_would = self.is_checkpointed or self.holds_checkpoint
         is_safe = is_alone and not self.writes_whole_argument
@@ -209,13 +212,25 @@ class Call(_engine.Call):
         self.hold_arguments(held, falls_back)
         return True, falls_back
 
-    def _note_purity(self, can_rerun: bool) -> None:
-        snapshot = self.snapshot
+    def _note_purity(self, can_fall_back: bool) -> None:
+        snapshot, finding = self.snapshot, self.finding
         if snapshot is None or not self.wants_operations:
             return
-        is_pure = can_rerun and not (self.changes_state or self.has_opaque)
-        self._history.steadiness.is_pure = is_pure = is_pure and snapshot.is_current()
-        snapshot.way = max(snapshot.way, Way.KEEP) if is_pure else Way.TAPE
+        snapshot.has_effects |= self.changes_state
+        is_pure = can_fall_back and not (snapshot.has_effects or self.has_opaque)
+        is_pure = is_pure and self._checkpointed_function() is not None and snapshot.is_current()
+        last_saves = self.last_save, self.previous_save
+        if last_saves != finding.last_saves:  # So this call has noted others, and cannot be tried.
+            finding.way, finding.last_saves, self._is_triable = Way.TAPE, last_saves, False
+        self._history.steadiness.is_pure = is_pure
+        finding.way = max(finding.way, Way.KEEP) if is_pure else Way.TAPE
+
+    def _checkpointed_function(self) -> Callable[..., Any] | None:
+        """What PyTorch would run again, if that saves all that the block does."""
+        if self.is_checkpointed:
+            return None if self.again is None else self.again.scopes[0]
+        function, save_count = self.inner
+        return function if self.again and save_count == self.again.save_count else None
 
     def start_over(self) -> bool:
         """For a call that has run out of memory unwatched. Returns whether it can be run again."""
@@ -223,10 +238,9 @@ class Call(_engine.Call):
         if not self.is_unwatched or held is None or held.is_any_written():
             return False
         assert snapshot is not None and snapshot.state is not None and again is not None
-        again.global_state.finish(self._history.draws_from)
         again.global_state.random_state.rewind()
         snapshot.state.put_back()
-        self.is_unwatched, self.leaf_count = False, 0
+        self.is_unwatched, self.leaf_count, self.saved_bytes = False, 0, 0
         return True
 
     def give_way(self) -> bool:
@@ -295,6 +309,10 @@ class Call(_engine.Call):
     @private.untraced
     def note_saved(self, leaf: int, tensor: Tensor) -> None:
         self._verifier.note_saved(self, leaf, tensor)
+
+    @private.untraced
+    def note_checked(self, leaf: int, tensor: Tensor) -> None:
+        self._verifier.note_checked(self, leaf, tensor)
 
     @private.untraced
     def forget_saved(self, leaf: int) -> None:
@@ -402,24 +420,34 @@ class Call(_engine.Call):
         if self.way == Way.KEEP:
             for ticket in held.tickets[:1]:  # This tells the engine where backward is.
                 _engine.unpack(ticket)
-            turn, expected = self._sample
-            if not snapshot.has_same_weights() or not self._verifier.compare(
-                expected, self._checksum_of_matrix(turn), "changed weight"
-            ):
+            if not (snapshot.has_same_weights() and self._has_same_samples()):
                 self.discard_tape()
-        elif self.way == Way.TAPE and snapshot.way == Way.KEEP < self.planned_way:
+        elif self.way == Way.TAPE and self.finding.way == Way.KEEP < self.planned_way:
             self._try_checkpoint(held, snapshot)
+
+    def _has_same_samples(self) -> bool:
+        try:
+            found = sample(self.finding.saved_weights or []) if self._samples else []
+        except RuntimeError:  # A weight's memory has been freed.
+            return False
+        pairs = zip(self._samples, found, strict=False)
+        return all(self._verifier.compare(*pair, "changed weight") for pair in pairs)
 
     def _try_checkpoint(self, held: HeldArguments, snapshot: Snapshot) -> None:
         """Re-runs the block while its tape could still stand in."""
-        run = functools.partial(self._run_on, held, snapshot.state, 0)
-        with contextlib.suppress(torch.OutOfMemoryError), self._rerunning():
-            if (saved := self._verifier.try_rerun(self, run)) is None:
-                self._history.steadiness.is_refuted = True
-            else:
-                snapshot.way = Way.CHECKPOINT
-                self.serve_from(saved)
-                self.note_rerun(0)
+        function = self._checkpointed_function()
+        if function is None or not self._is_triable or snapshot.has_effects:
+            return
+        try:
+            saved = self._run_to_last_save(function, held, snapshot.state, can_wait=False)
+        except RecoupError:
+            self._history.steadiness.is_refuted = True
+        except torch.OutOfMemoryError:
+            pass
+        else:
+            self.finding.way = Way.CHECKPOINT
+            self.serve_from(saved)
+            self.note_rerun(0)
 
     @private.untraced
     def replay_guards(self) -> tuple[Callable[[], AbstractContextManager[Any]], ...]:
@@ -448,7 +476,9 @@ class Call(_engine.Call):
         def run() -> Outcome:
             inspect, is_writable = self._verifier.inspector(self), effects.writes_arguments
             inputs = effects.protect(tensors)
-            return again.run(inputs, effects, is_writable=is_writable, inspect=inspect)
+            return again.run(
+                again.scopes[0], inputs, effects, is_writable=is_writable, inspect=inspect
+            )
 
         with self._rerunning():
             return self._verifier.rerun(self, run, can_wait=True)
@@ -472,15 +502,15 @@ class Call(_engine.Call):
         problem, self._problem = self._problem, ""
         if cause is not None and problem == "unread":
             raise cause
-        again, state, snapshot = self.again, self.own_state, self.snapshot
+        again = self.again
         assert again is not None
         if cause is not None and not problem:
             # A re-run has differed. Perhaps the block draws in a way that its code did not show.
             self._history.draws_from |= again.global_state.random_state.claim_doubtful()
-        if self.way != Way.TAPE and snapshot is not None and not snapshot.is_current():
-            state = snapshot.state
+        if self.way != Way.TAPE:
+            return self._run_as_checkpoint(again, held, cause)
         for scope in range(min(self._history.scope, len(again.scopes) - 1), len(again.scopes)):
-            run = functools.partial(self._run_on, held, state, scope)
+            run = functools.partial(self._run_on, again.scopes[scope], held, self.own_state)
             try:
                 with self._rerunning():
                     saved = self._verifier.rerun(self, run, can_wait=cause is None)
@@ -493,17 +523,60 @@ class Call(_engine.Call):
                 self._history.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
             self._history.scope = scope
-            unplanned = saved if self.way == Way.TAPE else []
-            made = {t.untyped_storage() for t in unplanned if storages.is_strided(t)}
+            made = {t.untyped_storage() for t in saved if storages.is_strided(t)}
             self.note_rerun(sum(storage.nbytes() for storage in made))
             return saved
         assert cause is not None
         raise cause
 
-    def _run_on(self, held: HeldArguments, state: State | None, scope: int) -> Outcome:
+    def _run_as_checkpoint(
+        self, again: Rerun, held: HeldArguments, cause: RecoupError | None
+    ) -> list[Tensor]:
+        """For a call without a tape. A re-run that has not been tried before is checked at once."""
+        snapshot = self.snapshot
+        assert snapshot is not None
+        is_current = snapshot.is_current()
+        is_tried = self.finding.way == Way.CHECKPOINT and (
+            is_current or snapshot.has_same_weights()
+        )
+        state = None if is_current else snapshot.state
+        for function in (self._checkpointed_function() or again.scopes[0], *again.scopes[1:]):
+            try:
+                saved = self._run_to_last_save(function, held, state, can_wait=is_tried)
+            except RecoupError as error:
+                self._history.steadiness.is_refuted = True
+                cause, is_tried = cause or error, False
+            else:
+                self.note_rerun(0)
+                return saved
+        assert cause is not None
+        raise cause
+
+    def _run_to_last_save(
+        self,
+        function: Callable[..., Any],
+        held: HeldArguments,
+        state: State | None,
+        *,
+        can_wait: bool,
+    ) -> list[Tensor]:
+        run = functools.partial(self._run_on, function, held, state, stops_early=True)
+        with self._rerunning():
+            saved = self.run_again(run).saved
+        self._verifier.check_early_stop(self, saved, can_wait=can_wait)
+        return saved
+
+    def _run_on(
+        self,
+        function: Callable[..., Any],
+        held: HeldArguments,
+        state: State | None,
+        *,
+        stops_early: bool = False,
+    ) -> Outcome:
         """No tape has checked this re-run's writes, and hooks switch off autograd's own check."""
         assert self.again is not None
-        outcome = self.again.run(held.tensors(), state, scope=scope)
+        outcome = self.again.run(function, held.tensors(), state, stops_early=stops_early)
         for tensor, version in zip(outcome.saved, outcome.versions, strict=True):
             if (now := private.version(tensor)) != version:
                 described = f"{tensor.dtype} {list(tensor.shape)}"

@@ -81,9 +81,10 @@ class _Flags:
         expected, found, handlers = zip(*batch, strict=True)
         differences = torch.stack(expected) != torch.stack(found).to(expected[0].device)
         if len(batch) > len(self._spare_flags):
+            flags = differences.new_zeros(max(_FLAGS_AT_ONCE, len(batch)))  # It may run out.
             self._handlers += [None] * len(self._spare_flags)
-            self._flags.append(differences.new_zeros(_FLAGS_AT_ONCE))
-            self._spare_flags = self._flags[-1]
+            self._flags.append(flags)
+            self._spare_flags = flags
         torch.any(differences, 1, out=self._spare_flags[: len(batch)])
         self._spare_flags = self._spare_flags[len(batch) :]
         self._handlers += handlers

@@ -29,7 +29,7 @@ from .history import BlockHistory
 from .mode import RecordingMode
 from .module_state import ModuleState, OwnState
 from .rerun import Rerun, results_in
-from .steadiness import Snapshot, Way, are_stateless
+from .steadiness import Way, flags_among
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 #: A swapper may leave a block in the same slot for some calls in a row.
@@ -158,7 +158,7 @@ class Recorder:
         call.can_repeat, call.is_compiled = can_rerun, compiled and has_keys
         pytorch_would = call.is_checkpointed or self._was_checkpointed
         if pytorch_would and can_rerun and not is_opaque:
-            call.snapshot = self._look(device, module, arguments)
+            self._look(call, module, arguments)
         self._begin_tape(call, clients, tensors, is_opaque)
         may_fall_back = device.has_data and (call.wants_operations or is_opaque or pytorch_would)
         if call.planned_way != Way.TAPE and call.snapshot and call.snapshot.state is None:
@@ -204,16 +204,16 @@ class Recorder:
             )
         return parameters, subclasses.plain_leaves_of(buffers)
 
-    def _look(
-        self, device: Device, module: nn.Module | None, arguments: Arguments
-    ) -> Snapshot | None:
-        """None if the call needs its tape, whatever the plan."""
-        history = self._history
+    def _look(self, call: Call, module: nn.Module | None, arguments: Arguments) -> None:
+        """Gives the call a snapshot, unless it needs its tape whatever the plan."""
+        device, history = call.device, self._history
         if module is None or device.is_host or not device.has_data or self._audits.is_wary:
-            return None
+            return
         if history.swapping_calls or history.is_suspect or history.is_unrepeatable:
-            return None
-        return history.steadiness.look(module) if are_stateless(arguments) else None
+            return
+        flags = flags_among(arguments)
+        if flags is not None and (snapshot := history.steadiness.look(module)) is not None:
+            call.snapshot, call.finding = snapshot, snapshot.finding_for(flags)
 
     def _note_weight_places(self, places: int) -> None:
         """A swapper that starts now may leave other values in any block's weights by backward."""
@@ -262,8 +262,10 @@ class Recorder:
             key=key,
             surroundings=surroundings,
             is_opaque=is_opaque,
-            can_checkpoint=snapshot is not None and history.steadiness.is_pure,
-            boldest_way=Way.TAPE if snapshot is None or call.verifies else snapshot.way,
+            can_checkpoint=snapshot is not None
+            and history.steadiness.is_pure
+            and not snapshot.has_effects,
+            boldest_way=Way.TAPE if call.verifies else call.finding.way,
             kind=0 if snapshot is None else kind,
             sizes=[] if snapshot is None else [shape.numel() for shape in shapes],
         ):

@@ -44,6 +44,10 @@ class _Returned(Exception):
     """Ends a module's call before its hooks take the weights away again."""
 
 
+class _AllSaved(Exception):
+    """Ends a re-run at its last saved tensor, as PyTorch's checkpoint does."""
+
+
 class Rerun:
     """Made before a block runs forward. It holds none of the block's tensors."""
 
@@ -73,21 +77,28 @@ class Rerun:
 
     def run(
         self,
+        function: Callable[..., Any],
         tensors: list[Tensor],
         state: State | None,
         *,
-        scope: int = 0,
+        stops_early: bool = False,
         is_writable: bool = True,
         inspect: Callable[[int, Tensor], None] | None = None,
     ) -> Outcome:
-        """`tensors` are those among the arguments. `inspect` sees each tensor as it is saved."""
+        """Calls one of `scopes`. `tensors` are those among the arguments.
+
+        `inspect` sees each tensor as it is saved. A re-run that stops early has no results.
+        """
         args, kwargs = with_tensors(self._arguments, tensors, is_writable=is_writable)
-        saves = _Saves(inspect)
+        saves = _Saves(self.save_count, inspect, stops_early=stops_early)
 
         @private.eager
         def run() -> tuple[Any, int]:
             with state.imposed() if state else contextlib.nullcontext():
-                result = self.scopes[scope](*args, **kwargs)
+                try:
+                    result = function(*args, **kwargs)
+                except _AllSaved:
+                    return None, 0
             generator = self.global_state.device.generator()
             return result, 0 if generator is None else checksums.fingerprint(generator.get_state())
 
@@ -109,13 +120,18 @@ class Rerun:
 
 
 class _Saves:
-    def __init__(self, inspect: Callable[[int, Tensor], None] | None) -> None:
+    def __init__(
+        self, count: int, inspect: Callable[[int, Tensor], None] | None, *, stops_early: bool
+    ) -> None:
+        self._count, self._stops_early = count, stops_early
         self.tensors: list[Tensor] = []
         self.versions: list[int] = []
         self._inspect = inspect
 
     def collecting(self) -> AbstractContextManager[Any]:
-        quickly = functools.partial(_engine.collect, self.tensors, self.versions, self._pack)
+        quickly = functools.partial(
+            _engine.collect, self.tensors, self.versions, self._count, self._pack
+        )
         pack = self._pack if self._inspect else quickly
         return torch.autograd.graph.saved_tensors_hooks(pack, self._unpack)
 
@@ -128,6 +144,8 @@ class _Saves:
             alias = private.make_alias(Tensor, leaf) if is_strided(leaf) else leaf.detach()
             self.tensors.append(alias)
             self.versions.append(private.version(leaf))
+        if self._stops_early and len(self.tensors) >= self._count:
+            raise _AllSaved
         return len(self.tensors) - 1 if len(leaves) == 1 and leaves[0] is tensor else None
 
     @private.untraced

@@ -7,19 +7,23 @@ shows that, and what it has shown holds for as long as the block's modules stay 
 
 from __future__ import annotations
 
+import collections
 import enum
-import functools
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._pytorch import private, subclasses, trees
+from .._pytorch import private, trees
 from .module_state import ModuleState
 from .random_state import is_private_generator
 
-#: A block that is found changed in this many calls in a row is not worth watching for a pause.
+#: A block whose modules have changed before this many calls in a row keeps its tape.
 _MOST_CHANGES = 3
+_MOST_FINDINGS = 16
+_SAMPLED_ELEMENTS = 64
 
 
 class Way(enum.IntEnum):
@@ -28,6 +32,18 @@ class Way(enum.IntEnum):
     TAPE = 0
     KEEP = 1
     CHECKPOINT = 2
+
+
+@dataclass
+class Finding:
+    """What taped calls with the same flags among their arguments have shown."""
+
+    #: The boldest way that is known to be right.
+    way: Way = Way.TAPE
+    #: The places, among the saved tensors, of the last two activations.
+    last_saves: tuple[int, int] = -1, -1
+    #: The weights that backward needs, each as its module's table and its name.
+    saved_weights: list[tuple[dict[str, Any], str]] | None = None
 
 
 class Snapshot:
@@ -39,8 +55,9 @@ class Snapshot:
         self._weights = [table for table in map(private.own_parameters, modules) if table]
         self._fingerprint = _engine.fingerprint(self._tables)
         self._weights_fingerprint = _engine.fingerprint(self._weights)
-        #: The boldest way that calls in this state have shown to be right.
-        self.way = Way.TAPE
+        self._findings: dict[tuple[object, ...], Finding] = {}
+        #: Whether any call has written to something outside itself.
+        self.has_effects = False
         #: What a re-run starts from. It is made once a plan wants one.
         self.state: ModuleState | None = None
 
@@ -53,23 +70,18 @@ class Snapshot:
     def holds_generator(self) -> bool:
         return any(is_private_generator(v) for table in self._tables for v in table.values())
 
-    def matrix(self, turn: int) -> Tensor | None:
-        """The block's weight matrices in turn. A block swapper overwrites the frozen ones."""
-        if not self._matrices:
-            return None
-        table, name = self._matrices[turn % len(self._matrices)]
-        leaves = subclasses.plain_leaves(table[name])
-        return private.make_alias(Tensor, leaves[0]) if leaves else None
+    def finding_for(self, flags: tuple[object, ...]) -> Finding:
+        if flags not in self._findings and len(self._findings) == _MOST_FINDINGS:
+            self._findings.clear()
+        return self._findings.get(flags) or self._findings.setdefault(flags, Finding())
 
-    @functools.cached_property
-    def _matrices(self) -> list[tuple[dict[str, Any], str]]:
-        found: list[tuple[dict[str, Any], str]] = [
+    def find_saved_weights(self, call: _engine.Call) -> list[tuple[dict[str, Any], str]]:
+        return [
             (table, name)
             for table in self._weights
             for name, weight in table.items()
-            if weight is not None and weight.ndim > 1
+            if weight is not None and call.saves_storage_of(weight) and 0 not in weight.stride()
         ]
-        return [(table, name) for table, name in found if not table[name].requires_grad] or found
 
 
 class Steadiness:
@@ -88,12 +100,34 @@ class Steadiness:
         elif not self.is_refuted:
             self._snapshot, self._changes = Snapshot(module), self._changes + 1
             self.is_refuted = self._snapshot.holds_generator()
-        return None if self.is_refuted or self._changes >= _MOST_CHANGES else self._snapshot
+        if self.is_refuted:
+            self._snapshot = None
+        return None if self._changes >= _MOST_CHANGES else self._snapshot
 
 
-def are_stateless(arguments: Any) -> bool:
-    """Whether none of them is an object that a block might change, such as a cache of keys."""
-    return all(
-        isinstance(leaf, (Tensor, enum.Enum)) or callable(leaf) or not hasattr(leaf, "__dict__")
-        for leaf in trees.leaves_of(arguments)
-    )
+def flags_among(arguments: Any) -> tuple[object, ...] | None:
+    """What may switch a block to another branch. None if it is given an object that it could change,
+    such as a cache of keys."""
+    flags: list[object] = []
+    for leaf in trees.leaves_of(arguments):
+        if leaf is None or isinstance(leaf, (str, enum.Enum)):
+            flags.append(leaf)
+        elif isinstance(leaf, (int, float)):  # Lengths and timesteps differ in every step.
+            flags.append(bool(leaf))
+        elif type(leaf) is not Tensor and not callable(leaf) and hasattr(leaf, "__dict__"):
+            return None
+    return tuple(flags)
+
+
+def sample(weights: list[tuple[dict[str, Any], str]]) -> list[Tensor]:
+    """Evenly spaced elements of each, as bytes. That takes one kernel for each dtype."""
+    parts = collections.defaultdict(list)
+    with private.no_dispatch(), private.no_autocast(), torch.no_grad():
+        for table, name in weights:
+            weight = table[name]
+            count = min(weight.numel(), _SAMPLED_ELEMENTS)
+            stride = (
+                (weight.numel() - 1) // (_SAMPLED_ELEMENTS - 1) if weight.numel() > count else 1
+            )
+            parts[weight.dtype].append(weight.as_strided((count,), (stride,)))
+        return [torch.cat(views).view(torch.uint8) for views in parts.values()]

@@ -12,7 +12,6 @@ from .. import _engine
 from .._devices.device import Device
 from .._pytorch import extensions, private
 from .._pytorch.storages import is_strided
-from ..errors import RecoupError
 from . import comparisons, messages
 from .audits import Audits
 from .history import BlockHistory
@@ -62,6 +61,8 @@ class Verifier:
         #: The checksums of saved tensors, by their places, and those that a re-run has got wrong.
         self._saved: dict[int, object] = {}
         self._changed: list[str] = []
+        #: The checksums of the last two saved activations, by their places.
+        self._checked: dict[int, object] = {}
         self._verifies = call.verifies = device.has_data and audits.verifies(block, is_first)
         call.checks_draws = device.has_data and audits.verify != "never"
         call.checks = call.checks_draws or (device.has_data and device.is_host)
@@ -161,15 +162,15 @@ class Verifier:
 
         return inspect if self._saved else None
 
-    def try_rerun(self, call: _engine.Call, run: Callable[[], Outcome]) -> list[Tensor] | None:
-        """What a re-run saved, or None if it fails or returns other values than forward did."""
-        assert self._results is not None
-        try:
-            outcome = call.run_again(run)
-        except RecoupError:
-            return None
-        pairs = self._results.pairs(call, outcome.results)
-        return outcome.saved if pairs and all(comparisons.are_equal(*p) for p in pairs) else None
+    def note_checked(self, call: _engine.Call, place: int, tensor: Tensor) -> None:
+        self._checked[place] = call.checksum(tensor)
+
+    def check_early_stop(self, call: _engine.Call, saved: list[Tensor], *, can_wait: bool) -> None:
+        """For a re-run that has no results: raises unless its last activations are forward's."""
+        what = "changed result" if can_wait else None
+        for place, expected in self._checked.items():
+            if not self.compare(expected, call.checksum(saved[place]), what):
+                raise messages.rerun_error(self._title, "gave other values than forward")
 
     def rerun(
         self, call: _engine.Call, run: Callable[[], Outcome], *, can_wait: bool

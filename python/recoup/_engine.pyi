@@ -50,6 +50,7 @@ class Planner:
         streaming: int,
         home_link: int,
         frugal: bool,
+        with_timeline: bool,
         /,
     ) -> dict[str, Any]: ...
 

@@ -168,6 +168,12 @@ def test_a_file_at_the_limits_is_read(path):
     assert profiles.load(path) == profiles.load(PROFILE_V1)
 
 
+def test_a_plan_lists_its_timeline_only_on_request():
+    profile = profiles.load(PROFILE_V2)
+    brief, whole = (profile.plan(profile.policy, with_timeline=flag) for flag in (False, True))
+    assert brief.points["bytes"] == [] and max(whole.points["bytes"]) == brief.peak_bytes
+
+
 def test_names_cannot_steer_or_flood_a_terminal(path):
     path.write_text(with_change("calls.name.0", "\x1b[2J\ud800" + "x" * 10**6))
     name = profiles.load(path).calls["name"][0]

@@ -115,8 +115,12 @@ static PyObject *list_fates(const recoup_profile *profile, const recoup_plan *pl
     return list;
 }
 
+/* A large step has millions of points, and their lists take longer to make than its plan. */
 static PyObject *plan_to_dict(const recoup_profile *profile, const recoup_plan *plan,
-                              size_t link_count) {
+                              size_t link_count, bool with_timeline) {
+    size_t transfer_count = with_timeline ? plan->transfer_count : 0;
+    size_t load_count = with_timeline ? plan->load_count : 0;
+    size_t point_count = with_timeline ? plan->point_count : 0;
     PyObject *dict = dict_from_row(&totals, plan);
     if (!dict) return NULL;
     if (dict_put(dict, tiers.name,
@@ -124,15 +128,14 @@ static PyObject *plan_to_dict(const recoup_profile *profile, const recoup_plan *
         dict_put(dict, "fates", list_fates(profile, plan)) < 0 ||
         dict_put(dict, calls.name, columns_from_rows(&calls, plan->calls, plan->call_count)) < 0 ||
         dict_put(dict, transfers.name,
-                 columns_from_rows(&transfers, plan->transfers, plan->transfer_count)) < 0 ||
-        dict_put(dict, loads.name, columns_from_rows(&loads, plan->loads, plan->load_count)) < 0 ||
-        dict_put(dict, points.name, columns_from_rows(&points, plan->points, plan->point_count)) <
-            0)
+                 columns_from_rows(&transfers, plan->transfers, transfer_count)) < 0 ||
+        dict_put(dict, loads.name, columns_from_rows(&loads, plan->loads, load_count)) < 0 ||
+        dict_put(dict, points.name, columns_from_rows(&points, plan->points, point_count)) < 0)
         Py_CLEAR(dict);
     return dict;
 }
 
-/* plan((policy, share, n_layer), limit, links, streaming, home link or -1, frugal)
+/* plan((policy, share, n_layer), limit, links, streaming, home link or -1, frugal, with timeline)
  */
 static PyObject *plan(PyObject *object, PyObject *args) {
     Planner *self = (Planner *)object;
@@ -141,8 +144,9 @@ static PyObject *plan(PyObject *object, PyObject *args) {
     int streaming = 0;
     int home = 0;
     int frugal = 0;
-    if (!PyArg_ParseTuple(args, "O&LO&iip", parse_policy, &request.policy, &limit, parse_links,
-                          &request, &streaming, &home, &frugal))
+    int with_timeline = 0;
+    if (!PyArg_ParseTuple(args, "O&LO&iipp", parse_policy, &request.policy, &limit, parse_links,
+                          &request, &streaming, &home, &frugal, &with_timeline))
         return NULL;
     if (self->is_busy) return PyErr_Format(PyExc_RuntimeError, "another thread is planning");
     request.limit_bytes = limit;
@@ -158,7 +162,7 @@ static PyObject *plan(PyObject *object, PyObject *args) {
     PyEval_RestoreThread(state);
     self->is_busy = false;
     if (status != RECOUP_OK) return raise_status(status);
-    PyObject *dict = plan_to_dict(self->profile, made, request.link_count);
+    PyObject *dict = plan_to_dict(self->profile, made, request.link_count, with_timeline);
     recoup_plan_free(made);
     if (dict && dict_put(dict, "plan_seconds", PyFloat_FromDouble(seconds)) < 0) Py_CLEAR(dict);
     return dict;

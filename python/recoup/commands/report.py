@@ -29,6 +29,7 @@ def execute(args: argparse.Namespace) -> int:
             f"a report needs the extra 'report' ({error}). Install it, or run: "
             "pip install jinja2 matplotlib"
         ) from error
-    _json.write_text(args.output, render(Review(profile, *_replanning.policy_arguments(args))))
+    review = Review(profile, *_replanning.policy_arguments(args), with_timeline=True)
+    _json.write_text(args.output, render(review))
     print(f"Wrote {args.output}")
     return 0

@@ -46,18 +46,21 @@ def policies(profile: Profile, p: float | None = None, n_layer: int | None = Non
     ]
 
 
-def plan_for(profile: Profile, policy: Policy, budget: Budget) -> Plan:
+def plan_for(
+    profile: Profile, policy: Policy, budget: Budget, *, with_timeline: bool = False
+) -> Plan:
     """Under "min", a plan fits if the device has room for it."""
     limit_bytes, settled_bytes = _room_bytes(profile, budget), profile.forecast.settled_bytes
     if policy.name == "auto" and budget.kind == "min":
         limit_bytes = 0
     elif policy.name == "auto" and budget.kind != "extra" and settled_bytes:
         limit_bytes = min(limit_bytes, max(settled_bytes - profile.memory.held_bytes, 0))
-    return profile.plan(policy, limit_bytes)
+    return profile.plan(policy, limit_bytes, with_timeline=with_timeline)
 
 
-def outcome(profile: Profile, policy: Policy, budget: Budget) -> Outcome:
-    plan, memory = plan_for(profile, policy, budget), profile.memory
+def outcome(profile: Profile, policy: Policy, budget: Budget, plan: Plan | None = None) -> Outcome:
+    """`plan` is the policy's, if the caller has made it already."""
+    plan, memory = plan or plan_for(profile, policy, budget), profile.memory
     added_bytes = _highest_bytes(profile, plan)
     needed_bytes = bounded_bytes(profile, plan, budget)
     if policy.name == "auto" and profile.forecast.counts_first_step:

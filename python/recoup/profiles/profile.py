@@ -150,6 +150,7 @@ class Plan:
     #: For each call, a `recoup_fate` for each value of its graph.
     fates: list[bytes]
     calls: Table
+    #: These three are the timeline, and have no rows unless that was asked for.
     transfers: Table
     loads: Table
     points: Table
@@ -201,7 +202,12 @@ class Profile:
         )
 
     def plan(
-        self, policy: Policy, limit_bytes: int = 0, links: tuple[Link, ...] | None = None
+        self,
+        policy: Policy,
+        limit_bytes: int = 0,
+        links: tuple[Link, ...] | None = None,
+        *,
+        with_timeline: bool = False,
     ) -> Plan:
         """`limit_bytes` counts from the step's start; 0 asks for the floor."""
         links = self.links if links is None else links
@@ -216,6 +222,7 @@ class Profile:
             WEIGHTS.index(self.weights),
             names.index(self.home.name) if self.home else -1,
             self.budget.kind == "auto",
+            with_timeline,
         )
         return Plan(**plan)
 

@@ -14,18 +14,28 @@ _FATES = ("kept_bytes", "recomputed_bytes", "offloaded_bytes")
 
 class Review:
     def __init__(
-        self, profile: Profile, p: float | None = None, n_layer: int | None = None
+        self,
+        profile: Profile,
+        p: float | None = None,
+        n_layer: int | None = None,
+        *,
+        with_timeline: bool = False,
     ) -> None:
         """`p` and `n_layer` are for the policies that it is compared with."""
         self.profile = profile
         self.budget = profile.memory.stated(profile.budget)
-        self.plan = compare.plan_for(profile, profile.policy, self.budget)
+        self.plan = compare.plan_for(
+            profile, profile.policy, self.budget, with_timeline=with_timeline
+        )
         self.floor = compare.floor(profile)
         self.floor_text = compare.format_floor(self.floor)
         policies = {policy.name: policy for policy in compare.policies(profile, p, n_layer)}
         policies[profile.policy.name] = profile.policy
         self.outcomes = {
-            name: compare.outcome(profile, policy, self.budget) for name, policy in policies.items()
+            name: compare.outcome(
+                profile, policy, self.budget, self.plan if policy is profile.policy else None
+            )
+            for name, policy in policies.items()
         }
         self.chosen = self.outcomes[profile.policy.name]
         self.tier_names = " and ".join(link.name for link in profile.links) or "offloaded"

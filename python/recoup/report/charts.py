@@ -62,7 +62,7 @@ def memory_over_step(review: Review) -> str:
     most_bytes = base_bytes + 5 * review.plan.peak_bytes // 2
     for name, dashes in (("none", ":"), ("full", "-")):
         if name != profile.policy.name:
-            other = compare.plan_for(profile, Policy(name), review.budget)
+            other = compare.plan_for(profile, Policy(name), review.budget, with_timeline=True)
             label = f"{name} (peak {format_bytes(base_bytes + other.peak_bytes)})"
             seconds, levels = _envelope(other)
             axes.plot(seconds, base_bytes + levels, dashes, color=_QUIET, linewidth=1, label=label)

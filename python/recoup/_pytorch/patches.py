@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import pkgutil
 import signal
 import sys
@@ -158,6 +159,12 @@ def shared(install: Callable[[Patches], None]) -> Callable[[], Patches]:
 
 
 _installing = threading.RLock()
+
+
+def after_fork(function: Callable[[], None]) -> None:
+    """Has each forked child call `function`, on systems that can fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=function)
 
 
 @contextlib.contextmanager

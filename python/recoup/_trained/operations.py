@@ -8,7 +8,6 @@ on whole models into parts.
 from __future__ import annotations
 
 import functools
-import os
 import re
 import sys
 import weakref
@@ -223,8 +222,7 @@ def _stop_in_child() -> None:
     _stop_if_idle()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_stop_in_child)
+patches.after_fork(_stop_in_child)
 
 
 def _views(tensor: Tensor, storage: UntypedStorage) -> bool:

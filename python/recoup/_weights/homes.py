@@ -22,7 +22,7 @@ from torch import Tensor, UntypedStorage
 from .. import _engine
 from .._devices.device import Device, Tier
 from .._devices.folders import folder_on_disk
-from .._pytorch import moving, private, storages
+from .._pytorch import moving, patches, private, storages
 from .._ranks import ranks
 from ..errors import RecoupError
 from ..settings import Settings
@@ -212,8 +212,7 @@ def _begin_child() -> None:
             moving.refuse_address(storage, _SHARED_WITH_PARENT)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_begin_child)
+patches.after_fork(_begin_child)
 
 
 def is_exported(storage: UntypedStorage) -> bool:

@@ -19,7 +19,7 @@ from .._model import discovery, diversion, takeover
 from .._model.callee import Callee
 from .._model.functions import Functions
 from .._model.model import ManagedModel
-from .._pytorch import private
+from .._pytorch import patches, private
 from .._pytorch.checkpointing import modules_in_forward
 from .._pytorch.wrappers import is_checkpoint_wrapper, unwrap
 from .._ranks import ranks
@@ -84,8 +84,7 @@ class Adoption:
         elif settings.trained == "auto":
             before_large_moves(self._manage, only_if_trained=True)
         self._events.begin()
-        if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self._forget_training)
+        patches.after_fork(self._forget_training)
 
     def _forget_training(self) -> None:
         """In a forked child. What happened before the fork is for the parent to tell."""

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import recoup
+from recoup._pytorch import private
 from support import hazards
 from support.gpu import failed_allocations, leaving_free
 from support.training import differences, train
@@ -54,6 +55,28 @@ def test_the_gradients_and_the_random_stream_are_as_without_the_failure(on_gpu, 
     expected, failures = record(False), failed_allocations()
     assert differences(record(True), expected) == []
     assert failed_allocations() > failures
+
+
+def is_watched():
+    return any(map(torch._C._dispatch_tls_is_dispatch_key_included, private.TAPE_KEYS.values()))
+
+
+@pytest.mark.parametrize("earlier_steps", [0, STEPS])
+@pytest.mark.parametrize("work", ["steady", "growing", "large"])
+def test_long_work_before_backward_is_watched_only_if_room_may_run_out(on_gpu, work, earlier_steps):
+    model, x = nn.Sequential(*(Dropping() for _ in range(6))).to(on_gpu), torch.ones(WIDTH).cuda()
+    recoup.apply(model, budget="+128MiB")
+    for _ in range(earlier_steps):
+        model(x).sum().backward()
+    loss, held = model(x).sum(), [x.new_empty(2**24)] if work == "large" else []
+    for _ in range(200):
+        result = x[: WIDTH // 8].neg()
+        held += [result] * (work == "growing")
+    assert is_watched() == (work != "steady")
+    loss.backward()
+    loss = model(x).sum()
+    assert is_watched()
+    loss.backward()
 
 
 @pytest.mark.parametrize("percent", range(60, 120, 10))

@@ -4,6 +4,7 @@
 #include "base/checksum.h"
 #include "ext/base/dense.h"
 #include "ext/base/tensor.h"
+#include "ext/tape/mark.h"
 #include "ext/types/system.h"
 
 static int take_from(PyObject *source, const char *name, PyObject **slot) {
@@ -79,7 +80,7 @@ PyMODINIT_FUNC PyInit__engine(void) {
         add_call_type(module) < 0 || add_ticket_type(module) < 0 ||
         add_operator_functions(module) < 0 || add_planner_type(module) < 0 ||
         add_weight_types(module) < 0 || add_dense_functions(module) < 0 ||
-        add_system_functions(module) < 0)
+        add_system_functions(module) < 0 || add_mark_functions(module) < 0)
         Py_CLEAR(module);
     return module;
 }

@@ -47,6 +47,8 @@ bool dense_read_storage(PyObject *tensor, int32_t *device_index, int64_t *bytes)
     return !get.device_index(handle, device_index) && !get.storage_size(handle, bytes);
 }
 
+uint64_t dense_keys(PyObject *tensor) { return (*handle_of(tensor))[keys_word]; }
+
 uint64_t dense_storage_id(PyObject *tensor) { return (*handle_of(tensor))[storage_word]; }
 
 long long dense_version(PyObject *tensor) {

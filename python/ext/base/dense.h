@@ -22,6 +22,9 @@ bool is_dense(PyObject *tensor);
 bool dense_read_view(PyObject *tensor, dense_view *view);
 bool dense_read_storage(PyObject *tensor, int32_t *device_index, int64_t *bytes);
 
+/* The bits of its DispatchKeySet. */
+uint64_t dense_keys(PyObject *tensor);
+
 /* Equal for tensors that share a storage, which is never 0. A freed storage's may be used again. */
 uint64_t dense_storage_id(PyObject *tensor);
 

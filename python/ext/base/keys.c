@@ -24,11 +24,13 @@ void keys_include_factories(void) {
     if (factory_key) c10.set_included(factory_key, true);
 }
 
-bool keys_exclude_views(bool excluded) {
-    bool was_excluded = c10.is_excluded(view_key);
-    if (was_excluded != excluded) c10.set_excluded(view_key, excluded);
+bool keys_exclude(uint16_t key, bool excluded) {
+    bool was_excluded = c10.is_excluded(key);
+    if (was_excluded != excluded) c10.set_excluded(key, excluded);
     return was_excluded;
 }
+
+bool keys_exclude_views(bool excluded) { return keys_exclude(view_key, excluded); }
 
 static PyObject *connect_keys(PyObject *module, PyObject *args) {
     (void)module;

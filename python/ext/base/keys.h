@@ -10,7 +10,10 @@ bool keys_switch(bool on);
 /* Has factories come to the extension until the next switch, whether or not the rest do. */
 void keys_include_factories(void);
 
-/* The key that makes an alias share its version counter. Returns whether it was excluded before. */
+/* Returns whether the key was excluded before. */
+bool keys_exclude(uint16_t key, bool excluded);
+
+/* The same, for the key that makes an alias share its version counter. */
 bool keys_exclude_views(bool excluded);
 
 int add_key_functions(PyObject *module);

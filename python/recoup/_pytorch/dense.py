@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from .. import _engine
-from . import names, private
+from . import moving, names, private
 
 _C: Any = torch._C
 _GETTERS = ("dim", "sizes", "strides", "storage_offset", "dtype", "storage_size", "device_index")
@@ -24,6 +24,7 @@ _ORDINARY_KEYS = (
     *("CPU", "AutogradCPU", "AutocastCPU"),
     *("CUDA", "AutogradCUDA", "AutocastCUDA"),
     *("Meta", "AutogradMeta", "ADInplaceOrView"),
+    moving.MARK_NAME,  # A streamed weight is dense too.
 )
 _WORD_BYTES = 8
 _MOST_OBJECT_WORDS, _MOST_IMPL_WORDS, _MOST_COUNTER_HALF_WORDS = 4, 26, 8
@@ -81,5 +82,5 @@ def _word_at(address: int, word: int) -> int:
 
 
 def _bits_of(keys: Iterable[str]) -> int:
-    sets = (_C.DispatchKeySet(_C._dispatch_key_parse(name)) for name in keys)
+    sets = map(_C.DispatchKeySet, filter(None, map(_C._dispatch_key_parse, keys)))
     return int(functools.reduce(operator.or_, sets).raw_repr())

@@ -6,11 +6,12 @@ A dispatch mode would show them too. But while any mode is active PyTorch takes 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -49,56 +50,69 @@ def connect() -> None:
     _engine.connect_keys(*addresses, int(private.VIEW_KEY))
 
 
-class _Kernels:
-    def __init__(self) -> None:
+class Kernels:
+    """Gives every operator a kernel on dispatch keys that PyTorch leaves unused.
+
+    `choose(name)` returns an operator's kernels by the key's name, or None to be asked again later.
+    """
+
+    def __init__(
+        self, keys: Mapping[str, Any], choose: Callable[[str], dict[str, Any] | None]
+    ) -> None:
+        self._choose = choose
         self._seen: set[str] = set()
         self._state: object = None
         self._library = functools.cache(lambda namespace: Library(namespace, "IMPL"))
-        for name, key in private.TAPE_KEYS.items():
+        for name, key in keys.items():
+            # A fallback that is written in Python fails under a dispatch mode.
             self._library("_").fallback(fallthrough_kernel, name)
             # Higher-order operators are dispatched in Python, and know nothing of fallbacks.
             torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
             for operator in torch._ops._higher_order_ops.values():
                 operator.fallthrough(key)
-        _engine.borrow_keys(*map(int, private.TAPE_KEYS.values()))
 
     def refresh(self) -> None:
-        """An operator that has no kernel of ours yet shows its inside, as any function does."""
+        """Registers the operators that have been defined since the last call."""
         state = (len(sys.modules), len(torch.library._defs), len(torch.ops.loaded_libraries))
         if state != self._state:
-            self._state = state
             for name in sorted(set(_C._dispatch_get_all_op_names()) - self._seen):
                 self.register(name)
+            self._state = state
 
     def register(self, name: str) -> None:
-        if name in self._seen:
-            return
-        self._seen.add(name)
-        if _has_kernel(name, "CompositeImplicitAutograd") and not any(
-            _has_kernel(name, key) for key in _KERNEL_KEYS
-        ):
-            return
-        operator_key, factory_key = private.TAPE_KEYS
-        namespace, _, short_name = name.partition("::")
-        if name in _VIEWS or name.startswith(_SKIPPED_NAMESPACES):
-            self._library(namespace).impl(short_name, fallthrough_kernel, operator_key)
-            return
-        kernel = _engine.make_kernel(name)
-        self._library(namespace).impl(short_name, kernel, operator_key)
-        # PyTorch picks a factory's backend without a look at the thread's keys.
-        if _has_kernel(name, "BackendSelect") and private.is_factory(name):
-            self._library(namespace).impl(short_name, kernel, factory_key)
+        if name not in self._seen and (kernels := self._choose(name)) is not None:
+            self._seen.add(name)
+            namespace, _, short_name = name.partition("::")
+            for key, kernel in kernels.items():
+                self._library(namespace).impl(short_name, kernel, key)
+
+
+def _tape_kernels(name: str) -> dict[str, Any]:
+    if _has_kernel(name, "CompositeImplicitAutograd") and not any(
+        _has_kernel(name, key) for key in _KERNEL_KEYS
+    ):
+        return {}  # The tape records the operators that it is made of.
+    operator_key, factory_key = private.TAPE_KEYS
+    if name in _VIEWS or name.startswith(_SKIPPED_NAMESPACES):
+        return {operator_key: fallthrough_kernel}
+    # PyTorch picks a factory's backend without a look at the thread's keys.
+    is_factory = _has_kernel(name, "BackendSelect") and private.is_factory(name)
+    keys = (operator_key, factory_key) if is_factory else (operator_key,)
+    return dict.fromkeys(keys, _engine.make_kernel(name))
 
 
 @functools.cache
-def _kernels() -> _Kernels | None:
-    is_taken = any(
+def _kernels() -> Kernels | None:
+    if any(
         key is None
         or _C._dispatch_has_backend_fallback(key)
         or _C._dispatch_get_registrations_for_dispatch_key(name)
         for name, key in private.TAPE_KEYS.items()
-    )
-    return None if is_taken else _Kernels()
+    ):
+        return None
+    kernels = Kernels(private.TAPE_KEYS, _tape_kernels)
+    _engine.borrow_keys(*map(int, private.TAPE_KEYS.values()))
+    return kernels
 
 
 @private.untraced
@@ -111,10 +125,10 @@ def borrow() -> bool:
     return kernels is not None
 
 
-def following(impl: Callable[..., None]) -> Callable[..., None]:
-    """Wraps `Library.impl`, for an operator that is defined while a block runs.
+def following(impl: Callable[..., None], kernels: Kernels | None = None) -> Callable[..., None]:
+    """Wraps `Library.impl`, so that a new operator gets its `kernels`, or the tape's, at once.
 
-    Its default kernel applies to the borrowed key too, and would run in place of its backend's.
+    Otherwise its default kernel would apply to our key too, and run in place of its backend's.
     """
 
     @functools.wraps(impl)
@@ -122,8 +136,9 @@ def following(impl: Callable[..., None]) -> Callable[..., None]:
     def wrapper(library: Library, op_name: Any, fn: Any, dispatch_key: str = "", **kw: Any) -> None:
         impl(library, op_name, fn, dispatch_key, **kw)
         is_default = (dispatch_key or library.dispatch_key).startswith("CompositeExplicit")
-        if is_default and _kernels.cache_info().currsize and (kernels := _kernels()) is not None:
+        if found := kernels or (is_default and _kernels.cache_info().currsize and _kernels()):
             name = op_name if isinstance(op_name, str) else op_name.name()
-            kernels.register(name if "::" in name else f"{library.ns}::{name}")
+            with contextlib.suppress(RuntimeError):  # It need not be defined yet.
+                found.register(name if "::" in name else f"{library.ns}::{name}")
 
     return wrapper

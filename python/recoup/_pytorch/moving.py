@@ -1,4 +1,4 @@
-"""Gives a tensor other memory unnoticed and notices who uses it, through private names."""
+"""Gives a storage other memory, and marks its tensors so that operators on them come to recoup."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import contextlib
 import ctypes
 import functools
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.library import Library, fallthrough_kernel
+from torch.library import fallthrough_kernel
 
+from .. import _engine
 from ..errors import RecoupError
-from . import private
+from . import keys, private
 
 _C: Any = torch._C
 
@@ -29,11 +29,12 @@ LOAD = "_load_from_state_dict"
 _DataPtr = ctypes.c_size_t * 3
 _SEARCHED_WORDS, _STORAGE_WORDS, _TENSOR_WORDS = 8, 10, 26
 _WORD_BYTES = ctypes.sizeof(ctypes.c_size_t)
+_word_at = ctypes.c_size_t.from_address
 
 #: PyTorch leaves this dispatch key unused. It lies right above the kernels of dense tensors, and so
 #: sees what subclasses, modes and transforms finally run.
-_MARK_NAME = "FPGA"
-_MARK = _C._dispatch_key_parse(_MARK_NAME)
+MARK_NAME = "FPGA"
+_MARK = _C._dispatch_key_parse(MARK_NAME)
 _MARK_SET = _C.DispatchKeySet(_MARK or _C.DispatchKey.Undefined)
 _MARK_BIT: int = _MARK_SET.raw_repr()
 _KERNEL_KEYS = (
@@ -96,27 +97,29 @@ def _refusal(cause: str) -> RecoupError:
     )
 
 
-def _data_ptr(storage: torch.UntypedStorage) -> Any:
-    return _DataPtr.from_address(storage._cdata + _data_ptr_offset())
-
-
 def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
     """Each storage keeps its size and its device, and all tensors that view it follow."""
     for storage in (a, b):
         refuse_address(storage, None)
         private.storage_pointer(storage)  # Ends any sharing by copy-on-write.
-    first, second = _data_ptr(a), _data_ptr(b)
-    first[:], second[:] = second[:], first[:]
+    first, second = (_DataPtr.from_address(s._cdata + _data_ptr_offset()) for s in (a, b))
+    first[:], second[:] = [*second], [*first]
 
 
 def point(storage: torch.UntypedStorage, address: int) -> None:
     """For a storage whose owner does not free memory by its address."""
-    _data_ptr(storage)[0] = address
+    _word_at(storage._cdata + _data_ptr_offset()).value = address
 
 
 def address_of(storage: torch.UntypedStorage) -> int:
     """Unlike `data_ptr`, this is neither refused nor noticed."""
-    return int(_data_ptr(storage)[0])
+    return _word_at(storage._cdata + _data_ptr_offset()).value
+
+
+def storage_at(address: int, count: int, device: torch.device) -> torch.UntypedStorage:
+    """It does not own these bytes."""
+    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, count)
+    return storage
 
 
 def refuse_address(storage: torch.UntypedStorage, reason: str | None) -> None:
@@ -127,9 +130,9 @@ def refuse_address(storage: torch.UntypedStorage, reason: str | None) -> None:
 
 @functools.cache
 def _hook_offsets() -> tuple[int, int] | None:
-    """Of the function that PyTorch calls once before a storage is written to, and of its flag.
+    """Where a storage holds the function to call before a write, and the flag that enables it.
 
-    Copy-on-write sets the two. Older releases have only the flag.
+    They are found by what copy-on-write changes. Older releases have no such function.
     """
     with unseen():
         probe = torch.empty(1, device="cpu")
@@ -147,15 +150,15 @@ def _hook_offsets() -> tuple[int, int] | None:
 
 def storage_hook(function: Callable[[int], None]) -> Any:
     """Makes a `hook` of a function that takes a storage's id."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_size_t)(function)
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(function)
+    return ctypes.cast(callback, ctypes.c_void_p)  # Which keeps the callback alive.
 
 
 def hook_next_write(storage: torch.UntypedStorage, hook: Any) -> None:
-    """It is called before any code, even in C++, next takes the address to write. Or None."""
+    """PyTorch calls `hook` once, when any code next takes the address to write. None removes it."""
     if offsets := _hook_offsets():
-        function = ctypes.cast(hook, ctypes.c_void_p).value or 0
-        ctypes.c_size_t.from_address(storage._cdata + offsets[0]).value = function
-        if function:
+        _word_at(storage._cdata + offsets[0]).value = 0 if hook is None else hook.value
+        if hook is not None:
             ctypes.c_bool.from_address(storage._cdata + offsets[1]).value = True
 
 
@@ -164,9 +167,9 @@ def _keys_offset() -> int:
     with unseen():
         probe: Any = torch.empty(1, device="cpu")
     words = list((ctypes.c_uint64 * _TENSOR_WORDS).from_address(probe._cdata))
-    if (keys := _C._dispatch_keys(probe).raw_repr()) not in words:
+    if (bits := _C._dispatch_keys(probe).raw_repr()) not in words:
         raise _refusal("its tensors are laid out in an unknown way")
-    return words.index(keys) * ctypes.sizeof(ctypes.c_uint64)
+    return words.index(bits) * ctypes.sizeof(ctypes.c_uint64)
 
 
 def _keys_of(tensor: Tensor) -> ctypes.c_uint64:
@@ -180,57 +183,26 @@ def is_marked(tensor: Tensor) -> bool:
 
 def set_mark(tensor: Tensor, on: bool) -> None:
     """Its views and aliases inherit the mark, and the results of other operators do not."""
-    keys = _keys_of(tensor)
-    keys.value = keys.value | _MARK_BIT if on else keys.value & ~_MARK_BIT
+    bits = _keys_of(tensor)
+    bits.value = bits.value | _MARK_BIT if on else bits.value & ~_MARK_BIT
 
 
-class MarkedOperators:
-    """Has `kernel(name, ...)` run each operator that reads a marked tensor."""
+def mark_kernels(kernel: Callable[..., Any], in_slots: dict[int, int]) -> keys.Kernels:
+    """Has `kernel(name, args, kwargs)` run operators that read a marked tensor outside its turn.
 
-    def __init__(self, kernel: Callable[..., Any]) -> None:
-        if _MARK is None or _C._dispatch_has_backend_fallback(_MARK):
-            raise _refusal(f"the dispatch key {_MARK_NAME} is not free")
-        self._kernel = kernel
-        self._seen: set[str] = set()
-        self._state: object = None
-        self._library = functools.cache(lambda namespace: Library(namespace, "IMPL"))
-        # A fallback that is written in Python fails under a dispatch mode.
-        self._library("_").fallback(fallthrough_kernel, _MARK_NAME)
-        # Higher-order operators are dispatched in Python, and know nothing of fallbacks.
-        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_MARK)
-        for operator in torch._ops._higher_order_ops.values():
-            operator.fallthrough(_MARK)
+    `in_slots` maps the id of each storage that is in a slot to the thread that runs its forward.
+    """
+    if _MARK is None or _C._dispatch_has_backend_fallback(_MARK):
+        raise _refusal(f"the dispatch key {MARK_NAME} is not free")
+    _engine.connect_mark(int(_MARK), _MARK_BIT, kernel, in_slots, private.no_torch_function)
 
-    def refresh(self) -> None:
-        state = (len(sys.modules), len(torch.library._defs), len(torch.ops.loaded_libraries))
-        if state != self._state:
-            for name in set(_C._dispatch_get_all_op_names()) - self._seen:
-                self.register(name)
-            self._state = state
+    def choose(name: str) -> dict[str, Any] | None:
+        if not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _KERNEL_KEYS):
+            return None  # It reads through the operators that it is made of.
+        is_idle = name.startswith("aten::") and _reads_no_values(name)
+        return {MARK_NAME: fallthrough_kernel if is_idle else _engine.make_mark_kernel(name)}
 
-    def register(self, name: str) -> None:
-        has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-        # One that is only made of other operators reads through those.
-        if name not in self._seen and any(map(has_kernel, _KERNEL_KEYS)):
-            self._seen.add(name)
-            namespace, _, short_name = name.partition("::")
-            is_idle = namespace == "aten" and _reads_no_values(name)
-            kernel = fallthrough_kernel if is_idle else functools.partial(self._kernel, name)
-            self._library(namespace).impl(short_name, kernel, _MARK_NAME)
-
-    def following(self, impl: Callable[..., None]) -> Callable[..., None]:
-        """Wraps `Library.impl`. A new operator's default kernel would apply to the mark too."""
-
-        @functools.wraps(impl)
-        @private.untraced
-        def wrapper(library: Library, op_name: Any, *args: Any, **kwargs: Any) -> None:
-            impl(library, op_name, *args, **kwargs)
-            name = op_name if isinstance(op_name, str) else op_name.name()
-            name = name if "::" in name else f"{library.ns}::{name}"
-            with contextlib.suppress(RuntimeError):  # It need not be defined yet.
-                self.register(name)
-
-        return wrapper
+    return keys.Kernels({MARK_NAME: _MARK}, choose)
 
 
 def _reads_no_values(name: str) -> bool:

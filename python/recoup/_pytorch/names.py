@@ -68,7 +68,8 @@ REQUIRED = {
     "torch._C": """DisableTorchFunction DispatchKey DispatchKeySet StorageBase.data_ptr TensorBase
         _AutoDispatchBelowAutograd _DisableAutocast _DisableFuncTorch _EnableTorchFunction
         _ExcludeDispatchKeyGuard _FunctionBase _SetExcludeDispatchKeyGuard
-        _are_functorch_transforms_active _current_autograd_node _current_graph_task_id
+        _are_functorch_transforms_active _construct_storage_from_data_pointer
+        _current_autograd_node _current_graph_task_id
         _disabled_torch_dispatch_impl _dispatch_find_schema_or_throw _dispatch_get_all_op_names
         _dispatch_get_registrations_for_dispatch_key _dispatch_has_backend_fallback
         _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys

@@ -9,14 +9,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from .. import _engine
 from .._devices.device import Device
 from .._pytorch import moving, private, trees
 from ..errors import RecoupError
 from . import touch
-from .fingerprints import Fingerprints
+from .fingerprints import Fingerprints, Memo
 from .homes import Home, Homes, Kind, has_spare_ram, home_of, is_exported
 from .survey import Frozen, all_parts, storages_of, survey
 from .weight import Weight
@@ -36,9 +36,10 @@ class BlockWeights:
         self._earlier_fetched_bytes = 0
         self.room_bytes = 0
         self._offsets: Sequence[int] = ()
+        self._checksums: Memo = {}
         self._taken: Taken | None = None
         self._is_in_backward = False
-        #: The latest passes in which it has made nodes for a backward, and has got other weights.
+        #: The latest pass that made autograd nodes in it, and the latest that changed its weights.
         self._graph_pass = self._changed_pass = 0
         #: Whether some of its weights are in their first turn, which shows if its kernels write.
         self._is_first_turn = False
@@ -50,7 +51,7 @@ class BlockWeights:
         self.is_swapped = False
         #: Whether its gradients leave the device, so that its backward takes less memory.
         self.sends_gradients = False
-        #: Under FSDP on one rank, its turns are the moments at which these copy its shards.
+        #: FSDP's parameter groups, on one rank. Its turns are then while these copy its shards.
         self.gatherers: list[Any] = []
         #: Each is told when one of the weights is written to, or given other data.
         self.models: weakref.WeakKeyDictionary[object, weakref.WeakMethod[Any]] = (
@@ -92,7 +93,7 @@ class BlockWeights:
 
     @private.untraced
     def bring(self, forward_pass: int = 0) -> None:
-        """Its backward begins, and so that of the block before it is over."""
+        """Fetches its weights for backward, and ends the turn of the previous block."""
         window = self.window
         if window is None or self.gatherers or self._is_in_backward:
             return
@@ -191,7 +192,7 @@ class BlockWeights:
             shown = [weight for weight in self._weights if weight.home.slot_address]
             # An optimizer's kernels may write to a home without moving any version on.
             new = [w for w in shown if w.checksum is None or w.home.is_writable]
-            checksums = Fingerprints([w.storage for w in new], device.device).read() if new else []
+            checksums = self._fingerprint([w.storage for w in new], window).read() if new else []
             for weight, checksum in zip(new, checksums, strict=True):
                 weight.checksum = checksum
             self._is_first_turn = bool(new)
@@ -209,6 +210,10 @@ class BlockWeights:
                 self._end_turn(window, taken)
             self._taken = None
 
+    def _fingerprint(self, viewed: list[UntypedStorage], window: Window) -> Fingerprints:
+        spans = [(moving.address_of(storage), storage.nbytes()) for storage in viewed]
+        return Fingerprints(spans, window.device.device, self._checksums)
+
     def _end_turn(self, window: Window, taken: Taken) -> None:
         """The weights point home at once. The slot is kept until their checksums have been read,
         so that a write which only those show can still be fetched from there."""
@@ -216,7 +221,7 @@ class BlockWeights:
         turns = [
             (weight, address, storage) for weight, address, storage in found if storage is not None
         ]
-        fingerprints = Fingerprints([storage for *_, storage in turns], window.device.device)
+        fingerprints = self._fingerprint([storage for *_, storage in turns], window)
         for number, (weight, _, storage) in enumerate(turns):
             if storage is not weight.storage:  # `hide` is about to free that storage.
                 weight.is_written = fingerprints.read()[number] != weight.checksum
@@ -226,8 +231,9 @@ class BlockWeights:
             for _, weight, _ in unread:
                 weight.home.unsettled = None
             with moving.unseen():
-                for number, weight, address in unread if taken else ():
-                    weight.keep_hidden_write(address, fingerprints.read()[number])
+                checksums = fingerprints.read() if unread and taken else []
+                for number, weight, address in unread if checksums else ():
+                    weight.keep_hidden_write(address, checksums[number])
             if any(weight.is_written for weight in self._weights):
                 window.device.synchronize()  # They have been copied out of the slot since.
             self.staying |= {id(w.tensor): w.tensor for w in self._weights if w.is_written}
@@ -270,13 +276,13 @@ class BlockWeights:
             return all(w.is_at_home and id(w.tensor) not in self.staying for w in self._weights)
 
     def forget_if_written(self) -> None:
-        """What has been fetched of its weights, if their homes may have been written to since."""
+        """Discards what has been prefetched, if a home may have been written to since."""
         count = sum(w.was_written_at_home() + w.may_have_changed() for w in self._weights)
         if self.group is not None and count:
             self.group.forget()
 
     def take_unmarked_storages(self) -> list[int]:
-        """Those that may have views without a mark. Each is returned only once."""
+        """The ids of storages that may have unmarked views. Each is returned only once."""
         found = [weight for weight in self._weights if weight.has_unmarked_views]
         for weight in found:
             weight.has_unmarked_views = False

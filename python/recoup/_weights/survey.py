@@ -55,13 +55,19 @@ def awaits_quantising(parameter: Tensor) -> bool:
 
 def outline(model: nn.Module, trained: Collection[str]) -> Outline:
     """Differs once a parameter has been added, replaced or unfrozen, or frozen unless `trained`."""
+    found: Outline = []
+    modules, seen = [("", model)], {id(model)}
     with private.no_torch_function():
-        return [
-            (name, id(parameter), parameter.requires_grad or name in trained)
-            for prefix, module in model.named_modules()
-            for key, parameter in private.own_parameters(module).items()
-            if parameter is not None and (name := f"{prefix}.{key}")
-        ]
+        for prefix, module in modules:  # Every pass does this, and `named_modules` is slower.
+            for key, parameter in private.own_parameters(module).items():
+                if parameter is not None:
+                    name = f"{prefix}.{key}"
+                    found.append((name, id(parameter), parameter.requires_grad or name in trained))
+            for key, child in private.children(module).items():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append((f"{prefix}.{key}", child))
+    return found
 
 
 def survey(

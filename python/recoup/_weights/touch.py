@@ -1,9 +1,9 @@
 """Makes each use of a streamed weight right, whenever it comes and on whichever thread.
 
 Each tensor that views a home is *marked* with a dispatch key, which its views and aliases inherit.
-So every operator on it comes here. In the weight's own turn that changes nothing. Otherwise the
-operator gets a copy on the device if the GPU cannot reach the home, and no turn begins or ends
-under it. The few methods that take memory past the dispatcher are wrapped to the same end.
+In the weight's own *turn*, while its block runs, the extension runs an operator on it at once.
+Any other operator comes here. It gets a copy on the device if the GPU cannot reach the home, and
+no turn begins or ends while it runs. The few methods that bypass the dispatcher are wrapped too.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from torch import Tensor, UntypedStorage
 from torch.library import Library
 
 from .. import _engine
-from .._pytorch import moving, operators, patches, private, storages, trees
+from .._pytorch import keys, moving, operators, patches, private, storages, trees
 from ..errors import RecoupError
 from . import sharing
 from .homes import Home, home_of, turns
@@ -42,6 +42,8 @@ _STORAGE_METHODS = "fill_ resize_ __getitem__ __setitem__ _write_file _set_from_
 
 #: Frees memory for a copy, without moving the given tensors. Returns whether it has freed any.
 make_way: Callable[[object], bool] | None = None
+#: For the extension: by the id of each storage that is in a slot, its home's `turn_thread`.
+in_slots: dict[int, int] = {}
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -62,7 +64,7 @@ def mark(tensors: Iterable[Tensor]) -> None:
 
 
 def mark_all_views(storage_ids: Collection[int]) -> list[UntypedStorage]:
-    """Also those that only the program knows of, such as the values of an earlier `state_dict`.
+    """Marks every Python tensor on these storages, such as the values of an earlier `state_dict`.
 
     Returns the storages that C++ views too, as autograd does with what it has saved.
     """
@@ -82,7 +84,7 @@ def mark_all_views(storage_ids: Collection[int]) -> list[UntypedStorage]:
 
 
 def _homes_in(values: Sequence[object]) -> _Found:
-    """Those of the tensors and the storages among these."""
+    """The weights' homes behind any tensors and storages among `values`."""
     viewed = storages_of(value for value in values if isinstance(value, Tensor))
     viewed += [value for value in values if isinstance(value, UntypedStorage)]
     return {home: s for s in viewed if (home := home_of(s)) and home.is_weight}
@@ -99,7 +101,7 @@ def copies_of(viewed: Iterable[UntypedStorage]) -> list[object]:
 
 
 def _with_room(operands: object, work: Callable[..., T], *args: Any) -> T:
-    """recoup's own operations are unseen, so they are not run again as the program's are."""
+    """Retries `work` after running out of memory, as the extension does only for the program."""
     while True:
         try:
             with moving.unseen():
@@ -166,8 +168,8 @@ def _described(name: str) -> tuple[Any, _Use]:
 
 
 @private.untraced
-def _kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    operator, use = _described(name)
+def _kernel(name: str, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    (operator, use), kwargs = _described(name), kwargs or {}
     with private.no_torch_function():
         homes = _homes_in(_engine.flatten((*args, *kwargs.values())))
         if operator is private.CAST and (copy := _mapped_again(homes, args[0], kwargs)) is not None:
@@ -397,13 +399,14 @@ def _wrap(changes: patches.Patches, name: str, wrapper: Function, *place: Any) -
 
 
 @functools.cache
-def _marked_operators() -> tuple[moving.MarkedOperators, patches.Patches]:
+def _marked_operators() -> tuple[keys.Kernels, patches.Patches]:
     """These last for good, since a marked view may outlive every model."""
-    marked, changes = moving.MarkedOperators(_kernel), patches.Patches()
+    marked, changes = moving.mark_kernels(_kernel, in_slots), patches.Patches()
     marked.refresh()
     for name in ("new", "new_tensor"):
         _wrap(changes, f"torch.Tensor.{name}", _make_like)
-    changes.wrap("a dispatch key on streamed weights", marked.following, Library, "impl")
+    following = functools.partial(keys.following, kernels=marked)
+    changes.wrap("a dispatch key on streamed weights", following, Library, "impl")
     return marked, changes
 
 

@@ -24,13 +24,14 @@ class Weight:
         """`relatives` are the parameter, its wrappers and its other views of the same storage."""
         self.tensor, self.home = tensor, home
         self.storage = tensor.untyped_storage()
+        self._storage_id = moving.storage_id(self.storage)
         self._layout = _layout(tensor)
         self._family = list({id(t): t for t in (tensor, *relatives)}.values())
         self._versions = self._count_writes()
         own = sum(self.storage in storages_of([t]) for t in self._family)
         #: Whether other tensors viewed it before it went home, and have yet to be found.
         self.has_unmarked_views = moving.viewer_count(self.storage) > own
-        #: Of its bytes in its latest turn. None before the first, and after a counted write.
+        #: Of its bytes in its latest turn. None before the first, and once its version has moved.
         self.checksum: int | None = None
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False
@@ -66,14 +67,14 @@ class Weight:
         return self._has_own_data() and home_of(self.storage) is self.home
 
     def was_written_at_home(self) -> bool:
-        """Since this was last asked, as far as PyTorch counts writes."""
+        """Whether a version counter has moved since the last call."""
         earlier, self._versions = self._versions, self._count_writes()
         if earlier != self._versions:
             self.checksum = None
         return earlier != self._versions
 
     def may_have_changed(self) -> bool:
-        """Since this was last asked, by a write that PyTorch has not counted."""
+        """Whether code has taken its address since the last call, and so may have written."""
         answer, self.home.may_have_changed = self.home.may_have_changed, False
         if answer:
             self._point(self.home.slot_address)
@@ -130,7 +131,10 @@ class Weight:
         touch.mark(self._family)
 
     def _point(self, slot_address: int) -> None:
+        touch.in_slots.pop(self._storage_id, None)
         self.home.show(self.storage, slot_address)
+        if slot_address:
+            touch.in_slots[self._storage_id] = self.home.turn_thread
 
     def _save_write(self) -> None:
         """From the slot. A trained weight goes on travelling, and a frozen one is state."""

@@ -29,6 +29,17 @@ def past_the_dispatcher(weight):
     return view
 
 
+def test_only_operators_outside_a_weights_turn_pass_through_python(place, monkeypatch):
+    place.apply(model := Net(), policy="none")
+    record_of(model, 2)
+    operators, run = [], touch._run
+    monkeypatch.setattr(touch, "_run", lambda *args: (operators.append(args[0]), run(*args))[1])
+    model(inputs()).sum().backward()
+    assert operators == []
+    model.blocks[2].up.weight.neg()
+    assert operators == [torch.ops.aten.neg.default]
+
+
 # --- Other threads -------------------------------------------------------------------------------
 
 

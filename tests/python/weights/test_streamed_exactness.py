@@ -275,6 +275,16 @@ def test_checksums_are_read_only_once_the_next_block_is_queued(pinned, monkeypat
     assert order == "b" + "br" * (DEPTH - 1) + "r"
 
 
+def test_one_kernel_checks_all_weights_of_a_block(pinned, monkeypatch):
+    model, counts, take_sums = Net(), [], Fingerprints._sum
+    pinned.apply(model, policy="none")
+    record_of(model, 2)
+    monkeypatch.setattr(Fingerprints, "_sum", lambda f, s: counts.append(len(s)) or take_sums(f, s))
+    with torch.no_grad():
+        model(inputs())
+    assert counts == [1] * DEPTH
+
+
 class Towers(Net):
     """The parent calls the blocks' layers, under a checkpoint of its own."""
 

@@ -11,12 +11,6 @@
 #include "step/room.h"
 #include "tape/cell.h"
 
-enum {
-    ROUND_OPERATIONS = 64, /* more than a usual loss has */
-    PROJECTED_ROUNDS = 64, /* about the forward of a large model */
-    UNSETTLED_SHARE = 8, /* a backward that is not planned may take several times forward's peak */
-};
-
 void rc_guard_add_client(const recoup_client *client) {
     rc_step_state *step = &client->ledger->step;
     if (client->policy.kind != RECOUP_POLICY_AUTO) return;
@@ -104,7 +98,7 @@ static int64_t room_for_gap(const recoup_tape *call, rc_gap_kind kind) {
 static void begin_gap(recoup_tape *call, rc_gap_kind kind) {
     rc_step_state *step = &call->ledger->step;
     step->gap = (rc_gap){.call = call, .kind = kind, .level_bytes = step->meter.level_bytes};
-    step->gap.round_level_bytes = step->meter.gap_peak_bytes = step->meter.level_bytes;
+    step->meter.gap_peak_bytes = step->meter.level_bytes;
 }
 
 /* A host that comes by in the middle of a gap splits it into smaller rises. */
@@ -224,18 +218,6 @@ static bool is_out_of_danger(const recoup_ledger *ledger) {
            !(step->current->tape.graph.flags & RECOUP_RETAINED);
 }
 
-/* Whether the program has gone on to other work after the model's forward, such as sampling or a
- * second model, that would leave most of the room free even if it went on growing as it does. */
-static bool is_other_work_harmless(recoup_ledger *ledger) {
-    rc_step_state *step = &ledger->step;
-    rc_gap *gap = &step->gap;
-    if (gap->kind != RC_AFTER_MODEL || ++gap->operations % ROUND_OPERATIONS) return false;
-    int64_t growth_bytes = RC_MAX(step->meter.level_bytes - gap->round_level_bytes, 0);
-    gap->round_level_bytes = step->meter.level_bytes;
-    int64_t share = recoup_step_has_ample_room(ledger) ? 2 : UNSETTLED_SHARE;
-    return step->meter.least_bytes + (PROJECTED_ROUNDS * growth_bytes) < step->limit_bytes / share;
-}
-
 bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
     rc_step_state *step = &ledger->step;
     if (!step->calls.count) return step->phase == RC_IN_FORWARD || ledger->lingering;
@@ -249,7 +231,6 @@ bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
      * over a stretch of backward it adds up all the temporaries, and inflates the floor. */
     if (!is_in_block || step->stretch.kind == RC_IN_EVENT) rc_meter_read(&step->meter);
     if (is_in_block) return true;
-    if (bytes <= 0 && is_other_work_harmless(ledger)) return false;
     bytes = bytes > 0 ? RC_MIN(bytes, RC_UNKNOWN_BYTES) : room_for_operation(step);
     if (rc_used_bytes(step) + bytes <= or_as_planned(step, step->alarm_bytes)) return true;
     rc_stretch stretch = rc_measure_pause(ledger);

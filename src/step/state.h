@@ -120,8 +120,6 @@ typedef struct rc_gap {
     rc_gap_kind kind;
     int64_t level_bytes; /* when the program last came by */
     int64_t rise_bytes;  /* the most, from one such time to the next */
-    /* How often it has come by, and the level when the current round of those began. */
-    int64_t operations, round_level_bytes;
 } rc_gap;
 
 typedef enum rc_step_phase { RC_BETWEEN_STEPS, RC_IN_FORWARD, RC_IN_BACKWARD } rc_step_phase;

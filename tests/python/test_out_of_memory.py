@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import recoup
-from recoup._pytorch import private
 from support import hazards
 from support.gpu import failed_allocations, leaving_free
 from support.training import differences, train
@@ -57,26 +56,20 @@ def test_the_gradients_and_the_random_stream_are_as_without_the_failure(on_gpu, 
     assert failed_allocations() > failures
 
 
-def is_watched():
-    return any(map(torch._C._dispatch_tls_is_dispatch_key_included, private.TAPE_KEYS.values()))
-
-
-@pytest.mark.parametrize("earlier_steps", [0, STEPS])
-@pytest.mark.parametrize("work", ["steady", "growing", "large"])
-def test_long_work_before_backward_is_watched_only_if_room_may_run_out(on_gpu, work, earlier_steps):
+@pytest.mark.parametrize("earlier_steps", [1, 2, STEPS])
+def test_a_loss_that_runs_out_after_a_long_calm_gets_room(on_gpu, earlier_steps):
+    """As a reward loss does that begins in mid-run, and decodes after many small operations."""
     model, x = nn.Sequential(*(Dropping() for _ in range(6))).to(on_gpu), torch.ones(WIDTH).cuda()
-    recoup.apply(model, budget="+128MiB")
+    recoup.apply(model)
     for _ in range(earlier_steps):
         model(x).sum().backward()
-    loss, held = model(x).sum(), [x.new_empty(2**24)] if work == "large" else []
-    for _ in range(200):
-        result = x[: WIDTH // 8].neg()
-        held += [result] * (work == "growing")
-    assert is_watched() == (work != "steady")
-    loss.backward()
-    loss = model(x).sum()
-    assert is_watched()
-    loss.backward()
+    output, failures = model(x), failed_allocations()
+    for _ in range(500):
+        x[:8].neg()
+    with leaving_free(x.nbytes * 3 // 4):
+        decoded = output.cos()
+    decoded.sum().backward()
+    assert failed_allocations() > failures
 
 
 @pytest.mark.parametrize("percent", range(60, 120, 10))

@@ -2,9 +2,7 @@
  *
  * A loss may take more memory than it ever did. So each watched ledger hears of memory before each
  * operation, and an operation that runs out is run again after shedding. The CPU's allocator
- * announces each allocation, and needs none of this.
- *
- * Watching doubles a short operation's cost, so it ends once the ledger has ample room. */
+ * announces each allocation, and needs none of this. */
 #ifndef RECOUP_OUTSIDE_H
 #define RECOUP_OUTSIDE_H
 

@@ -1,6 +1,6 @@
 """Checksums of weights in a slot, which the host reads later without waiting for later kernels.
 
-On a GPU one kernel sums all weights that lie side by side. Only if that sum differs from the
+On a GPU one kernel sums the weights that lie side by side. Only if that sum differs from the
 previous turn's is each weight summed by itself, to find which one has changed.
 """
 
@@ -17,18 +17,19 @@ from .. import _engine
 from .._pytorch import checksums, moving
 from .survey import address
 
+_WORD_BYTES = 8
 #: Whole words, and enough of them for one row of `checksums.rows_of`.
 _ROW_BYTES = 512
 #: An address, and a number of bytes.
 Span = tuple[int, int]
-#: One block's latest checksums, joined and single, by the sizes of the spans.
+#: By the sizes of a block's spans: the latest checksums of the joined spans, and of each span.
 Memo = dict[tuple[int, ...], tuple[list[int], list[int]]]
-#: On the device, with the number of bytes that each span has there.
+#: The sums of some spans in one tensor on the device, and how many of its bytes each span has.
 _Sums = tuple[Tensor, list[int]]
 
 
 class Fingerprints:
-    """The spans must not change until they have been read. All methods expect `moving.unseen()`."""
+    """The spans' memory must stay as it is until `read`. All methods expect `moving.unseen()`."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, memo: Memo) -> None:
         self._spans, self._device, self._memo = spans, device, memo
@@ -36,7 +37,7 @@ class Fingerprints:
         if device.type == "cpu" or not spans:
             self._numbers = [_engine.checksum(*span) for span in spans]
         else:
-            self._sums = self._sum(_joined(spans))
+            self._sums = self._sum(_joined(tuple(spans)))
         if device.type != "cpu":
             self._stream, self._follower = torch.cuda.current_stream(device), _side_stream(device)
             self._summed = self._stream.record_event()
@@ -76,21 +77,34 @@ class Fingerprints:
 def _summer(start: int, count: int, device: torch.device) -> Callable[[], Tensor]:
     """Slots keep their addresses, and making the view takes longer than launching the sum."""
     storage = moving.storage_at(start, count, device)
-    if start % torch.int64.itemsize or count % _ROW_BYTES:
+    if start % _WORD_BYTES or count % _ROW_BYTES:
         return functools.partial(checksums.column_sums, storage, 0, count)
     words = torch.empty(0, dtype=torch.int64, device=device)
-    rows = words.set_(storage, 0, *checksums.rows_of(count // words.itemsize))
+    rows = words.set_(storage, 0, *checksums.rows_of(count // _WORD_BYTES))
     return functools.partial(rows.sum, 0)
 
 
-def _joined(spans: Sequence[Span]) -> list[Span]:
+@functools.lru_cache(maxsize=4096)
+def _joined(spans: tuple[Span, ...]) -> tuple[Span, ...]:
     """Padding holds whatever was in the slot before, so no span may reach across it."""
-    joined: list[Span] = []
-    for start, count in spans:
-        if joined and sum(joined[-1]) == start:
-            start, count = joined[-1][0], joined.pop()[1] + count
-        joined.append((start, count))
-    return joined
+    runs: list[list[Span]] = []
+    for span in spans:
+        if not runs or sum(runs[-1][-1]) != span[0]:
+            runs.append([])
+        runs[-1].append(span)
+    return tuple(span for run in runs for span in _as_one(run))
+
+
+def _as_one(run: list[Span]) -> list[Span]:
+    """Joins adjacent spans, unless two of their edges would fall in the same column of the sum.
+
+    A sum does not change when words move within a column. So it would miss two rows of a weight
+    that trade places, or opposite changes at the same index of two weights.
+    """
+    edges = list(itertools.accumulate((count for _, count in run), initial=0))
+    _, (row_words, _) = checksums.rows_of(edges[-1] // _WORD_BYTES)
+    columns = {edge // _WORD_BYTES % row_words for edge in edges}
+    return [(run[0][0], edges[-1])] if len(columns) == len(edges) else run
 
 
 def _read(sums: _Sums, stream: torch.cuda.Stream) -> list[int]:

@@ -285,6 +285,22 @@ def test_one_kernel_checks_all_weights_of_a_block(pinned, monkeypatch):
     assert counts == [1] * DEPTH
 
 
+@pytest.mark.parametrize("change", ["two rows trade places", "two weights trade a word"])
+def test_no_write_hides_in_the_sum_of_several_weights(on_gpu, change):
+    """For some of these sizes, the words that move stay in their column of the joint sum."""
+    for width in (29, 31, 37, 41, 43):
+        for rest_words in range(128, 1024, 64):
+            words, memo = torch.arange(64 * width + rest_words, device=on_gpu), {}
+            first, second = words.split([64 * width, rest_words])
+            spans = [(part.data_ptr(), part.nbytes) for part in (first, second)]
+            before = Fingerprints(spans, words.device, memo).read()
+            if change == "two rows trade places":
+                first[width : 3 * width] = first[width : 3 * width].roll(width)
+            else:
+                first[50], second[50] = second[50].clone(), first[50].clone()
+            assert Fingerprints(spans, words.device, memo).read()[0] != before[0]
+
+
 class Towers(Net):
     """The parent calls the blocks' layers, under a checkpoint of its own."""
 

@@ -12,7 +12,8 @@ static struct {
     PyObject *other_uses, *in_slots, *no_torch_function;
 } mark;
 
-/* As `Home.is_own_turn`. Returns -1 on an error. */
+/* Whether the tensor is unmarked, or in its own turn as `Home.is_own_turn` defines that. Python
+ * decides for a tensor that is not dense. Returns -1 on an error. */
 static int is_ready(PyObject *tensor) {
     if (!is_dense(tensor)) return 0;
     if (!(dense_keys(tensor) & mark.bit)) return 1;

@@ -51,7 +51,7 @@ class BlockWeights:
         self.is_swapped = False
         #: Whether its gradients leave the device, so that its backward takes less memory.
         self.sends_gradients = False
-        #: FSDP's parameter groups, on one rank. Its turns are then while these copy its shards.
+        #: FSDP's parameter groups, on one rank. A turn then lasts while they copy the shards.
         self.gatherers: list[Any] = []
         #: Each is told when one of the weights is written to, or given other data.
         self.models: weakref.WeakKeyDictionary[object, weakref.WeakMethod[Any]] = (

@@ -40,6 +40,15 @@ def test_only_operators_outside_a_weights_turn_pass_through_python(place, monkey
     assert operators == [torch.ops.aten.neg.default]
 
 
+def test_the_views_that_the_extension_makes_of_a_weight_are_marked(place):
+    place.apply(model := Net(), policy="none")
+    record_of(model, 2)
+    weight = model.blocks[2].up.weight
+    view = private.restride(weight, (weight.numel(),), (1,), 0).view(torch.int32)
+    assert moving.is_marked(view)
+    assert torch.equal(view, unmanaged().blocks[2].up.weight.flatten().view(torch.int32))
+
+
 # --- Other threads -------------------------------------------------------------------------------
 
 

@@ -56,6 +56,22 @@ def test_the_gradients_and_the_random_stream_are_as_without_the_failure(on_gpu, 
     assert failed_allocations() > failures
 
 
+@pytest.mark.parametrize("earlier_steps", [1, 2, STEPS])
+def test_a_loss_that_runs_out_after_a_long_calm_gets_room(on_gpu, earlier_steps):
+    """As a reward loss does that begins in mid-run, and decodes after many small operations."""
+    model, x = nn.Sequential(*(Dropping() for _ in range(6))).to(on_gpu), torch.ones(WIDTH).cuda()
+    recoup.apply(model)
+    for _ in range(earlier_steps):
+        model(x).sum().backward()
+    output, failures = model(x), failed_allocations()
+    for _ in range(500):
+        x[:8].neg()
+    with leaving_free(x.nbytes * 3 // 4):
+        decoded = output.cos()
+    decoded.sum().backward()
+    assert failed_allocations() > failures
+
+
 @pytest.mark.parametrize("percent", range(60, 120, 10))
 def test_a_replay_whose_own_results_are_shed_is_not_tried_for_ever(on_gpu, percent):
     """That happens where a block differentiates something in its forward."""

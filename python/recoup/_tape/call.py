@@ -217,7 +217,9 @@ class Call(_engine.Call):
         if snapshot is None or not self.wants_operations:
             return
         snapshot.has_effects |= self.changes_state
-        is_pure = can_fall_back and not (snapshot.has_effects or self.has_opaque)
+        is_pure = (
+            can_fall_back and self.last_save >= 0 and not (snapshot.has_effects or self.has_opaque)
+        )
         is_pure = is_pure and self._checkpointed_function() is not None and snapshot.is_current()
         last_saves = self.last_save, self.previous_save
         if last_saves != finding.last_saves:  # So this call has noted others, and cannot be tried.

@@ -106,8 +106,10 @@ class Steadiness:
 
 
 def flags_among(arguments: Any) -> tuple[object, ...] | None:
-    """What may switch a block to another branch. None if it is given an object that it could change,
-    such as a cache of keys."""
+    """What may switch a block to another branch.
+
+    None if the block is given an object that it could change, such as a cache of keys.
+    """
     flags: list[object] = []
     for leaf in trees.leaves_of(arguments):
         if leaf is None or isinstance(leaf, (str, enum.Enum)):

@@ -420,7 +420,9 @@ def test_a_rerun_stops_where_pytorchs_checkpoint_does(ways, monkeypatch):
 def test_only_the_function_of_an_inner_checkpoint_runs_twice(is_whole, ways, monkeypatch):
     def forward(self, x):
         calls.append(None)
-        return checkpoint(work, self, x if is_whole else x.tanh(), use_reentrant=False)
+        return checkpoint(
+            work, self, x if is_whole else x * torch.ones_like(x), use_reentrant=False
+        )
 
     calls, work, model = [], Block.forward, plain()
     expected = train(reference := plain(), reference.loss, STEPS)
@@ -507,4 +509,20 @@ def test_a_block_that_grows_with_the_same_inputs_is_measured_again(ways, monkeyp
 @both_ways
 def test_streamed_weights_need_no_tape(way, ways):
     assert_trains_alike(plain(), SETTINGS[way] | {"weights": "stream"})
+    assert ways[-1] == way
+
+
+@pytest.mark.parametrize(
+    ("way", "is_argument"), [(Way.KEEP, True), (Way.KEEP, False), (Way.CHECKPOINT, True)]
+)
+def test_a_write_to_a_saved_tensor_from_outside_is_an_error(way, is_argument, ways, monkeypatch):
+    work, gate = Block.forward, torch.ones(WIDTH, device="cuda")
+    monkeypatch.setattr(Block, "forward", lambda self, x, *_: work(self, x) * gate)
+    apply(model := checkpointed(), **SETTINGS[way])
+    rest = [gate] * is_argument
+    train(model, lambda step: model.loss(step, *rest), SETTLED)
+    loss = model.loss(0, *rest)
+    gate.mul_(2)
+    with pytest.raises(recoup.RecoupError, match="modified by an inplace operation"):
+        loss.backward()
     assert ways[-1] == way

@@ -22,6 +22,7 @@ typedef struct storage_info {
     bool is_rewritten;    /* its weight has been written to */
     bool is_cache;        /* it is large and outlives the call, which only overwrites parts */
     bool is_updated;      /* in another way, as by `+=`, which a re-run would do twice */
+    bool is_saved;        /* for backward, by now */
     bool is_adopted;      /* from an array, in this call */
     bool is_exposed;      /* code that cannot be seen may write to it at any time */
 } storage_info;
@@ -108,7 +109,7 @@ typedef struct Call {
     bool falls_back;           /* all of its tickets will be served by `fall_back` */
     recoup_way planned_way, way;
     bool is_unwatched;  /* its operations are not run again if they run out of memory */
-    bool changes_state; /* of a tensor that it has not made, or of a generator it was given */
+    bool changes_state; /* of a tensor that it has saved or has not made, or of a generator */
     bool writes_whole_argument, has_atomics;
     bool has_opaque, communicates, has_effects;
 } Call;

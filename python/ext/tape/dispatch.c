@@ -64,7 +64,7 @@ static int note_write(const dispatched *p, const operand *o) {
     call->writes_whole_argument |=
         storage->is_argument && !is_partial_write(p, o) && storage_size(o->tensor) > COUNTER_BYTES;
     bool is_state = is_models || (!storage->is_made_here && !p->in_function);
-    call->changes_state |= is_state;
+    call->changes_state |= is_state || storage->is_saved;
     int status = forget_saves_of(call, o->storage);
     if (status == 0 && call->may_rerun && is_state)
         status = take_nothing(

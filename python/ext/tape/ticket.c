@@ -79,6 +79,7 @@ static int demand_match(Call *call, const operand *found) {
 static int save(Call *call, Ticket *ticket, operand *found) {
     if (operand_resolve(call, found, false) < 0 || demand_match(call, found) < 0) return -1;
     ticket->storage = found->storage;
+    call->storages.at[found->storage].is_saved = true;
     ticket->version = tensor_version(found->tensor);
     found->version_alias = &ticket->version_alias;
     if (call->may_rerun && note_for_rerun(call, found, ticket->leaf) < 0) return -1;
@@ -385,7 +386,24 @@ static PyObject *held_tensor(const Ticket *ticket) {
     return NULL;
 }
 
-static PyObject *find_tensor(const Ticket *ticket) {
+static PyObject *remake(Ticket *ticket) {
+    return fall_back(ticket->call) < 0 ? NULL : Py_NewRef(ticket->tensor);
+}
+
+/* A re-run mends a write to a tensor that the block has made, but not to one from outside. */
+static PyObject *remake_written(Ticket *ticket) {
+    PyObject *written = Py_NewRef(ticket->tensor);
+    PyObject *tensor = remake(ticket);
+    if (tensor && is_dense(tensor) && dense_storage_id(tensor) == dense_storage_id(written)) {
+        Py_DECREF(tensor);
+        ticket->is_original = true;
+        tensor = held_tensor(ticket);
+    }
+    Py_DECREF(written);
+    return tensor;
+}
+
+static PyObject *find_tensor(Ticket *ticket) {
     Call *call = ticket->call;
     PyObject *tensor = NULL;
     if (ticket->tensor)
@@ -398,7 +416,7 @@ static PyObject *find_tensor(const Ticket *ticket) {
     if (tensor || !call->held_arguments || call->is_recording || ticket->leaf == RECOUP_NONE ||
         (PyErr_Occurred() && !PyErr_ExceptionMatches(TORCH(RecoupError))))
         return tensor;
-    return fall_back(call) < 0 ? NULL : Py_NewRef(ticket->tensor);
+    return ticket->is_original ? remake_written(ticket) : remake(ticket);
 }
 
 static int put_back_from(Call *call, recoup_id first) {

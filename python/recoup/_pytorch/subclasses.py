@@ -67,6 +67,11 @@ def plain_leaves_of(tensors: list[Tensor]) -> list[Tensor]:
     return [leaf for tensor in tensors for leaf in plain_leaves(tensor)]
 
 
+def check_version(owner: object, tensor: Tensor, saved_version: int) -> None:
+    if (version := private.version(tensor)) != saved_version:
+        raise written_error(owner, f"{tensor.dtype} {list(tensor.shape)}", saved_version, version)
+
+
 def written_error(owner: object, tensor: str, saved_version: int, version: int) -> RecoupError:
     return RecoupError(
         f"{owner}: one of the variables needed for gradient computation has been modified by an "

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _engine
-from .._pytorch import private, trees
+from .._pytorch import private, subclasses, trees
 
 
 class _Attach(torch.autograd.Function):
@@ -93,6 +93,7 @@ class HeldArguments:
             if ticket is not None:
                 self._watched.append((place, tensor, private.version(tensor)))
             self._sources.append(_without_history(tensor) if ticket is None else ticket)
+        self._versions = [(s, private.version(s)) for s in self._sources if isinstance(s, Tensor)]
 
     @property
     def tickets(self) -> list[object]:
@@ -107,6 +108,11 @@ class HeldArguments:
         for place, tensor, version in watched:
             if private.version(tensor) != version:
                 self._sources[place] = _without_history(tensor)
+
+    def check_versions(self, title: str) -> None:
+        """Raises if one that is not the block's own has been written to since the call began."""
+        for tensor, version in self._versions:
+            subclasses.check_version(title, tensor, version)
 
     def tensors(self) -> list[Tensor]:
         return [s if isinstance(s, Tensor) else _engine.unpack(s) for s in self._sources]

@@ -562,6 +562,7 @@ class Call(_engine.Call):
         *,
         can_wait: bool,
     ) -> list[Tensor]:
+        held.check_versions(self.owner.title)
         run = functools.partial(self._run_on, function, held, state, stops_early=True)
         with self._rerunning():
             saved = self.run_again(run).saved
@@ -580,9 +581,7 @@ class Call(_engine.Call):
         assert self.again is not None
         outcome = self.again.run(function, held.tensors(), state, stops_early=stops_early)
         for tensor, version in zip(outcome.saved, outcome.versions, strict=True):
-            if (now := private.version(tensor)) != version:
-                described = f"{tensor.dtype} {list(tensor.shape)}"
-                raise subclasses.written_error(self.owner.title, described, version, now)
+            subclasses.check_version(self.owner.title, tensor, version)
         return outcome
 
     @contextlib.contextmanager

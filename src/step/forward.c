@@ -49,7 +49,7 @@ static recoup_status start_recording(recoup_tape *call) {
     rc_meter_read(&step->meter);
     rc_guard_end_gap(ledger);
     call->entry_level_bytes = step->meter.level_bytes;
-    rc_pace_enter(call);
+    rc_pace_begin_pause(call);
     return RECOUP_OK;
 }
 
@@ -124,7 +124,7 @@ bool recoup_tape_expects_rerun(const recoup_tape *call) { return call->tape.reru
 
 recoup_status recoup_tape_source(recoup_tape *call, void *tensor, int64_t bytes, uint32_t flags,
                                  recoup_id *value) {
-    if (rc_is_in_step(call) && !call->tape.graph.value_count) rc_pace_prepared(call);
+    if (rc_is_in_step(call) && !call->tape.graph.value_count) rc_pace_end_pause(call);
     return rc_checked(call->ledger, rc_record_source(&call->tape, tensor, bytes, flags, value));
 }
 
@@ -244,8 +244,10 @@ static recoup_status finish(recoup_tape *call, const recoup_exit *exit) {
     rc_step_state *step = &ledger->step;
     rc_tape *tape = &call->tape;
     recoup_status status = exit->failed || tape->is_untaped ? RECOUP_OK : add_point(call);
+    if (rc_is_in_step(call)) rc_pace_begin_pause(call);
     if (recoup_step_is_open(ledger) && rc_measure_pause(ledger).kind == RC_UNFILED)
         rc_meter_read(&step->meter);
+    if (rc_is_in_step(call)) rc_pace_end_pause(call);
     if (rc_is_in_step(call) && (exit->failed || status != RECOUP_OK)) rc_step_abandon(ledger);
     rc_tape_close(tape, exit);
     call->info.witness = exit->witness;

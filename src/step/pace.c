@@ -1,7 +1,7 @@
-/* A step is first timed as it was planned for the GPU. Each call begins with work of the host that
- * launches no kernel. If time passes on the GPU meanwhile, it had nothing left to do, and a tape
- * may cost more than its replays save. The step is then planned again with that cost, and timed
- * again. The faster of the two plans stays.
+/* A step is first timed as it was planned for the GPU. Each call begins and ends with work of the
+ * host that launches no kernel. If time passes on the GPU meanwhile, it had nothing left to do, and
+ * a tape may cost more than its replays save. The step is then planned again with that cost, and
+ * timed again. The faster of the two plans stays.
  *
  * A step that is being measured is timed too. If it keeps the GPU waiting, so would any smaller
  * one, and those borrow its plan. */
@@ -36,27 +36,28 @@ static void begin_timing(recoup_ledger *ledger) {
         return;
     rc_clock_reset(laps->clock);
     laps->step_number = ledger->step.number;
-    laps->preparations.count = 0;
+    laps->pauses.count = 0;
 }
 
-void rc_pace_enter(const recoup_tape *call) {
+void rc_pace_begin_pause(const recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     if (is_settled(&ledger->step) && ledger->step.forecast.trace->pace.is_known) return;
     if (!is_timed(ledger) && rc_block_of(call)->can_checkpoint) begin_timing(ledger);
     if (is_timed(ledger))
-        (void)RC_PUSH(ledger->laps.preparations, (rc_interval){mark(ledger), RC_NO_MARK});
+        (void)RC_PUSH(ledger->laps.pauses, (rc_interval){mark(ledger), RC_NO_MARK});
 }
 
-void rc_pace_prepared(const recoup_tape *call) {
-    rc_intervals *preparations = &call->ledger->laps.preparations;
-    if (is_timed(call->ledger) && preparations->count)
-        preparations->at[preparations->count - 1].until = mark(call->ledger);
+void rc_pace_end_pause(const recoup_tape *call) {
+    rc_intervals *pauses = &call->ledger->laps.pauses;
+    if (is_timed(call->ledger) && pauses->count &&
+        pauses->at[pauses->count - 1].until == RC_NO_MARK)
+        pauses->at[pauses->count - 1].until = mark(call->ledger);
 }
 
 void rc_pace_end_step(recoup_ledger *ledger) {
     const rc_step_state *step = &ledger->step;
     rc_laps *laps = &ledger->laps;
-    if (!is_timed(ledger) || !laps->preparations.count) return;
+    if (!is_timed(ledger) || !laps->pauses.count) return;
     laps->op_count = 0;
     for (size_t i = 0; i < step->calls.count; i++)
         if (step->calls.at[i]->info.program)
@@ -72,14 +73,14 @@ void rc_pace_end_step(recoup_ledger *ledger) {
 
 static bool is_host_bound(const rc_laps *laps, double step_seconds) {
     size_t idle_count = 0;
-    for (size_t i = 0; i < laps->preparations.count; i++) {
-        rc_interval interval = laps->preparations.at[i];
+    for (size_t i = 0; i < laps->pauses.count; i++) {
+        rc_interval interval = laps->pauses.at[i];
         double seconds = 0;
         idle_count += rc_clock_between(laps->clock, interval.from, interval.until, &seconds) &&
                       seconds >= LEAST_IDLE_SECONDS;
     }
-    return 2 * idle_count > laps->preparations.count &&
-           step_seconds < MOST_HOST_SECONDS * laps->op_count;
+    /* A wait for streamed weights hides the first pause of each call. */
+    return 4 * idle_count > laps->pauses.count && step_seconds < MOST_HOST_SECONDS * laps->op_count;
 }
 
 static void judge(rc_pace *pace, const rc_laps *laps, double seconds) {
@@ -105,7 +106,7 @@ void rc_pace_learn(recoup_ledger *ledger) {
     rc_laps *laps = &ledger->laps;
     double seconds = 0;
     if (laps->end == RC_NO_MARK ||
-        !rc_clock_between(laps->clock, laps->preparations.at[0].from, laps->end, &seconds))
+        !rc_clock_between(laps->clock, laps->pauses.at[0].from, laps->end, &seconds))
         return;
     laps->end = RC_NO_MARK;
     for (size_t i = 0; i < ledger->traces.count; i++)

@@ -7,9 +7,10 @@
 /* Before a step: takes in the times of an earlier one, once the GPU has reached its end. */
 void rc_pace_learn(recoup_ledger *ledger);
 
-/* When a call begins, when it reports its first argument, and at the end of the step. */
-void rc_pace_enter(const recoup_tape *call);
-void rc_pace_prepared(const recoup_tape *call);
+/* Around work of the host that launches no kernel, at each end of a call's forward. */
+void rc_pace_begin_pause(const recoup_tape *call);
+void rc_pace_end_pause(const recoup_tape *call);
+
 void rc_pace_end_step(recoup_ledger *ledger);
 
 #endif

@@ -5,7 +5,7 @@
 void recoup_ledger_free(recoup_ledger *ledger) {
     if (!ledger || --ledger->references) return;
     rc_clock_free(ledger->laps.clock);
-    RC_CLEAR(ledger->laps.preparations);
+    RC_CLEAR(ledger->laps.pauses);
     rc_timing_clear(&ledger->timed_calls);
     rc_programs_prune(&ledger->programs);
     rc_device_clear(&ledger->device);

@@ -163,8 +163,8 @@ typedef struct rc_step_state {
 typedef struct rc_laps {
     rc_clock *clock; /* NULL until it is needed */
     uint64_t step_number;
-    rc_intervals preparations; /* of each call */
-    double op_count;           /* of those calls */
+    rc_intervals pauses; /* of the host, in its calls */
+    double op_count;     /* of those calls */
     int32_t end;
     bool is_settled;     /* the step followed a plan of its own */
     bool has_recomputed; /* by a plan that it borrowed */

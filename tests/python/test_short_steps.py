@@ -27,8 +27,9 @@ outside = {"scale": 1.0}
 
 
 def take_host_time():
-    """The stand-in's clock moves only with launches, so one stands for the host's work."""
-    torch.zeros(1, device="cuda")
+    """The stand-in's clock moves only with launches, so a few stand for the host's work."""
+    for _ in range(5):
+        torch.zeros(1, device="cuda")
     return contextlib.nullcontext()
 
 

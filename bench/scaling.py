@@ -1,8 +1,9 @@
 """The reference workload as it varies.
 
-python bench/scaling.py budgets   the measured peak of every step, under four budgets
-python bench/scaling.py depth     120 layers against 12, at budget="min" with the disk
-python bench/scaling.py shapes    20 shapes, each seen once, beside full checkpointing
+python bench/scaling.py budgets    the measured peak of every step, under four budgets
+python bench/scaling.py depth      120 layers against 12, at budget="min" with the disk
+python bench/scaling.py shapes     20 shapes, each seen once, beside full checkpointing
+python bench/scaling.py irregular  the FLOPs replayed in runs of changing shapes, on a narrower Wan
 """
 
 # ruff: noqa: E402
@@ -11,6 +12,7 @@ import meter
 meter.start()
 
 import argparse
+import functools
 import gc
 import itertools
 import random
@@ -20,6 +22,7 @@ from collections.abc import Callable
 
 import torch
 
+import flops
 import recoup
 import reference
 from meter import MIB
@@ -100,8 +103,52 @@ def shapes(folder: str) -> None:
     print(f"{sum(lean_seconds) / sum(full_seconds):.2f} of full checkpointing's time (target 0.90)")
 
 
+def irregular(_folder: str) -> None:
+    """A step is a list of clips, each of frames and a side, whose losses share one backward."""
+    draw, clips = random.Random(0), list(itertools.product((1, 2, 3, 4), (20, 24, 28, 32)))
+    by_size = sorted(clips, key=lambda clip: clip[0] * clip[1] ** 2)
+    runs = {
+        "three buckets": [[draw.choice(by_size[-3:])] for _ in clips],
+        "each shape once": [[clip] for clip in draw.sample(clips, len(clips))],
+        "growing": [[clip] for clip in by_size],
+        "shrinking": [[clip] for clip in reversed(by_size)],
+        "one or two passes": [draw.choices(by_size[-3:], k=draw.randint(1, 2)) for _ in clips],
+    }
+    build = functools.partial(reference.build, heads=2, ffn_width=512)
+    plain, full = build(), build()
+    full.enable_gradient_checkpointing()
+
+    def step_of(model: torch.nn.Module, step: list[tuple[int, int]]) -> Callable[[], None]:
+        def run() -> None:
+            torch.stack([reference.loss(model, *clip) for clip in step]).sum().backward()
+            model.zero_grad(set_to_none=True)
+
+        return run
+
+    full_flops = {
+        clip: flops.count(step_of(full, [clip])) - flops.count(step_of(plain, [clip]))
+        for clip in clips
+    }
+    print("At full checkpointing's highest peak, without offloading:")
+    for name, steps in runs.items():
+        largest = max(steps, key=lambda step: sum(full_flops[clip] for clip in step))
+        gc.collect()
+        budget_bytes = min(meter.measure(step_of(full, largest)).peak_bytes for _ in "12")
+        model = build()
+        handle = recoup.apply(model, budget=f"+{budget_bytes}B")
+        peak_bytes, replay_flops = 0, 0.0
+        for step in steps:
+            peak_bytes = max(peak_bytes, meter.measure(step_of(model, step)).peak_bytes)
+            replay_flops += handle.stats().replay_flops
+        handle.remove()
+        share = replay_flops / sum(full_flops[clip] for step in steps for clip in step)
+        print(f"{name:18}{share:.2f} of its FLOPs, {peak_bytes / budget_bytes:.2f} of its peak")
+
+
 def main() -> None:
-    benchmarks: dict[str, Callable[[str], None]] = {f.__name__: f for f in (budgets, depth, shapes)}
+    benchmarks: dict[str, Callable[[str], None]] = {
+        f.__name__: f for f in (budgets, depth, shapes, irregular)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=benchmarks)
     what = parser.parse_args().what

@@ -148,7 +148,7 @@ static recoup_status make_plan(const recoup_tape *call) {
         return RECOUP_OK;
     }
     RC_TRY(rc_request_plan(ledger, &forecast->profile, &forecast->links, &forecast->plan));
-    if (request->record_seconds > 0) RC_TRY(leave_ample_room(call));
+    if (forecast->plan && request->record_seconds > 0) RC_TRY(leave_ample_room(call));
     forecast->is_new = true;
     rc_plan_drop_points(forecast->plan);
     if (forecast->is_exact) rc_trace_set_plan(trace, NULL, request, rc_today(ledger));
@@ -283,7 +283,7 @@ static recoup_status borrow_plan(recoup_tape *call) {
     call->info.key = cover->key;
     step->is_borrowing = true;
     RC_TRY(forecast_anew(call, true));
-    if (step->is_guarded) {
+    if (step->is_guarded || !step->forecast.trace) {
         rc_forecast_clear(&step->forecast);
         call->info.key = own_key;
         step->is_borrowing = step->is_forecast_over = false;

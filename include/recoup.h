@@ -216,7 +216,7 @@ RECOUP_API recoup_status recoup_step_forward_done(recoup_ledger *ledger);
 RECOUP_API bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes);
 
 /* Whether the step follows a measured plan that leaves much of its room free. The host may then
- * leave out recoup_step_make_room in calls that are left to it, and from the end of the loss on. */
+ * skip recoup_step_make_room in calls without a tape, and from the end of the loss on. */
 RECOUP_API bool recoup_step_has_ample_room(const recoup_ledger *ledger);
 
 /* For a host whose allocation has failed, also in the middle of an operation: frees some of what
@@ -228,7 +228,7 @@ RECOUP_API recoup_status recoup_step_end(recoup_ledger *ledger);
 
 typedef struct recoup_stats {
     uint64_t steps;             /* finished so far; while it is 0 the rest means nothing */
-    uint64_t steps_over_budget; /* those of them whose measured peak was */
+    uint64_t steps_over_budget; /* how many of them peaked above the budget */
     int64_t peak_bytes, predicted_peak_bytes; /* above the step's start */
     recoup_bytes bytes;
     double step_seconds, replay_seconds, stall_seconds, plan_seconds, replay_flops;
@@ -281,9 +281,9 @@ RECOUP_API uint64_t recoup_profile_structure(const recoup_profile *profile, size
 typedef struct recoup_tape recoup_tape;
 
 /* Where the GPU waits for the host, recording a call can take longer than running it twice. Plans
- * then leave calls to the host. It reports only their arguments, and holds those by
- * recoup_tape_keep, so that they can be offloaded. It restores one when the call's backward begins.
- */
+ * then leave calls to the host, which reports only their arguments, and holds those by
+ * recoup_tape_keep so that they can be offloaded. When such a call's backward begins, the host
+ * restores one of its arguments, which tells recoup where backward is. */
 typedef enum recoup_way {
     RECOUP_WAY_TAPE,
     RECOUP_WAY_KEEP,       /* the host holds all that the call saves */
@@ -298,9 +298,10 @@ typedef struct recoup_entry {
     uint64_t key;         /* equal for calls that are likely to do the same on the same shapes */
     bool compiled;
     bool can_checkpoint;    /* plans may leave this block's calls to the host */
-    recoup_way boldest_way; /* if the plan wants a bolder way for this call, it gets a tape */
+    recoup_way boldest_way; /* a call planned for a later way than this gets a tape */
     /* `key` without the shapes, or 0; and the arguments' sizes, in any unit. Where measuring would
-     * keep the GPU waiting, a step follows the plan of one whose sizes were no smaller. */
+     * keep the GPU waiting, a step borrows the plan of a step of the same kind and no smaller
+     * sizes. */
     uint64_t kind;
     int64_t sizes[RECOUP_MAX_SIZES];
 } recoup_entry;

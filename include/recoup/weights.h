@@ -57,9 +57,9 @@ RECOUP_API recoup_status recoup_home_copy(const recoup_home *home, recoup_home *
 RECOUP_API recoup_status recoup_home_write(recoup_weight_file *file, const void *data, size_t bytes,
                                            recoup_home **home);
 
-/* Moves a home from its file to such a one, with all that was written to it, so that it takes no
- * memory again. Its address stays. After a failure it is as it was. Only between passes.
- * Windows cannot replace a mapping in place, so there it fails with RECOUP_IO. */
+/* Moves a home from its file to a file from recoup_weight_file_new, with all that was written to
+ * the home, so that it takes no memory again. Its address stays, and a failure changes nothing.
+ * Only between passes. Windows cannot replace a mapping in place, and so gives RECOUP_IO. */
 RECOUP_API recoup_status recoup_home_rewrite(recoup_home *home, recoup_weight_file *file);
 
 /* A *writable* home, for bytes that change in every step. Its mapping is shared, so a write reaches
@@ -153,8 +153,8 @@ RECOUP_API recoup_status recoup_window_take(recoup_window *window, recoup_group 
 /* The slot is given back even if fetching the next group into it fails to start. */
 RECOUP_API recoup_status recoup_window_give_back(recoup_window *window, size_t slot, void *stream);
 
-/* Waits until no home is being read. Backward may still use what the slots have; forward will not.
- */
+/* Waits until no home is being read. Backward may still use what the slots hold, but the next
+ * forward fetches anew. */
 RECOUP_API recoup_status recoup_window_end_pass(recoup_window *window);
 
 /* For a backward whose forward was not the last: what is left from earlier passes may have been

@@ -32,7 +32,7 @@ static void note_failure(rc_controller *self, int64_t reached_bytes) {
 static void note_flush(rc_controller *self) {
     int64_t cap_bytes = self->step.cap_bytes;
     if (self->calm_cap_bytes && cap_bytes > self->calm_cap_bytes) {
-        limit_caps_to(self, (self->calm_cap_bytes + cap_bytes) / 2); /* its rise is to blame */
+        limit_caps_to(self, (self->calm_cap_bytes + cap_bytes) / 2); /* blames the cap's rise */
         return;
     }
     /* Shapes that take turns fill the cache with each other's segments, and each turn then pays for
@@ -96,7 +96,7 @@ bool rc_controller_prepare(rc_controller *self, const rc_card *card) {
            flush_ends_spilling(now, spill_bytes(card, now));
 }
 
-/* A first step runs lean anyway, and gets 0 unless it has failed before. */
+/* A first step runs lean anyway, so it gets 0, for no cap, unless it has failed before. */
 static int64_t next_cap_bytes(const rc_controller *self, int64_t room_bytes) {
     if (!self->finished_steps) return self->most_bytes;
     int64_t bytes =

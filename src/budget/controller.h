@@ -15,7 +15,7 @@
 
 #include "budget/counters.h"
 
-/* What the readings have shown of one step. Under a settled plan, none may fall on its peak. */
+/* What the readings have shown of one step. Under a settled plan they may all miss its peak. */
 typedef struct rc_seen_step {
     enum { RC_NO_STEP, RC_STEP_ADVISED, RC_STEP_RUNNING } phase; /* advised: it has its cap */
     rc_counters start, highest;
@@ -34,13 +34,13 @@ typedef struct rc_controller {
     int64_t grown_bytes, lost_bytes; /* what steps took from the driver; the most that one lost */
     bool flushes_anyway;             /* even the leanest plan has needed the cache emptied */
     int64_t calm_cap_bytes;          /* of the latest step that did not need it emptied */
-    int64_t most_bytes;              /* if not 0, no cap is higher: more has led to trouble */
+    int64_t most_bytes;              /* if not 0, the highest cap allowed, after trouble */
     int64_t ceded_bytes; /* off the ceiling, for flushes that no rise of the cap explains */
     int evictions;       /* how often weights have left for a step that ran out of memory */
     int calm_steps;
 } rc_controller;
 
-/* Where caps settle in `room_bytes`. The other arguments are as in rc_controller. */
+/* The level at which caps settle within `room_bytes`. The rest are as in rc_controller. */
 int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes,
                          int64_t ceded_bytes);
 

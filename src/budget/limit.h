@@ -5,7 +5,7 @@
 #include "budget/margins.h"
 #include "recoup.h"
 
-/* Whether a plan leaves half as much of `room_bytes` free as shedding could free. */
+/* Whether the room above a plan's peak is at least half of what the plan keeps, and could shed. */
 static inline bool rc_leaves_ample_room(const recoup_plan *plan, int64_t room_bytes) {
     return room_bytes - plan->peak_bytes >= plan->bytes.kept_bytes / 2;
 }
@@ -20,7 +20,8 @@ int64_t rc_budget_held_bytes(recoup_budget_kind kind, const recoup_start *start)
 /* What a step can add without passing the budget, with no margin. It may be negative. */
 int64_t rc_budget_room_bytes(recoup_budget budget, const recoup_start *start);
 
-/* Where shedding cannot wait for the next block: a little above the limit. INT64_MAX for "min". */
+/* The level above which shedding cannot wait for the next block: a little above the limit.
+ * INT64_MAX for "min". */
 int64_t rc_budget_alarm_bytes(recoup_budget budget, const recoup_start *start);
 
 /* recoup_budget_limit_bytes, but no more than the device advises. */

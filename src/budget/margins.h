@@ -13,7 +13,7 @@
 #define RC_RESIDENT_MARGIN 0.05
 /* A floor that is reported should also work in another run, which measures a little differently. */
 #define RC_FLOOR_SLACK 1.01
-/* What the caller made before a step is no part of it, so it gets no more of a "+" budget. */
+/* What the caller made before a step takes at most this share of a "+" budget. */
 #define RC_MOST_CALLERS_SHARE 0.04
 /* Just before a step, the caller has made the inputs, their noise and a target. */
 enum { RC_CALLERS_INPUTS = 3 };
@@ -64,17 +64,18 @@ enum { RC_SHARES_TO_SHED = 8, RC_MOST_TRIES = 8 * RC_SHARES_TO_SHED };
 /* The leanest plan is slower than full checkpointing, so even on a full card the ceiling lies this
  * share of the way from that plan's peak to all that is usable. */
 #define RC_SURE_SHARE (1.0 / 3)
-/* A step that peaks above this many times its cap could not run any leaner. */
+/* A step that peaks above this many times its cap is taken to have been as lean as it can be. */
 #define RC_OVERRUN 1.05
 /* NCCL, cuBLAS and kernels that load late ask the driver themselves, and fail if PyTorch's cache
  * has taken all. This share of the card is left to them between steps. */
 #define RC_DRIVERS_SHARE 0.02
-/* A smaller idle cache is not worth the wait for the device that emptying it takes. */
+/* Emptying the cache waits for the device, which is not worthwhile for fewer idle bytes. */
 #define RC_STALE_CACHE_BYTES (INT64_C(1) << 30)
 /* cudaMallocAsync counts no failures. A step that breaks off after reserving this share of what it
  * could have is taken to have run out of memory. */
 #define RC_FULL_SHARE 0.9
-/* Each eviction for a failed step leaves weights and values this share of the room they had. */
+/* Each time weights leave for a step that ran out of memory, the room for weights and values is
+ * multiplied by this. */
 #define RC_SHARE_AFTER_FAILURE 0.9
 /* After so many steps without trouble, the limit on caps is multiplied by RC_RECOVERY, and the
  * ceiling gets back RC_RETAKEN_SHARE of the highest peak. */

@@ -29,7 +29,7 @@ bool rc_replanning_take_turn(rc_replanning *self, int64_t room_bytes, int64_t bl
 
 void rc_replanning_end_step(rc_replanning *self) {
     self->steps++;
-    self->is_due |= rc_replanning_growth(self) > 1; /* its plan was made on a guess */
+    self->is_due |= rc_replanning_growth(self) > 1; /* the step's plan guessed its size */
     self->largest_input_bytes = RC_MAX(self->largest_input_bytes, self->input_bytes);
 }
 

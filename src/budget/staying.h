@@ -9,7 +9,7 @@ enum { RC_USUAL_SLOTS = 2 };
 /* A step is planned as at most this many times the largest so far. */
 enum { RC_MOST_GROWTH = 1000 };
 
-/* Says before which steps one model's weights are planned again. Zeroed, it is new. */
+/* Decides before which steps a model's weights are planned again. Zero it to begin. */
 typedef struct rc_replanning {
     long long steps, planned_steps;             /* finished by now, and by the latest plan */
     long long input_bytes, largest_input_bytes; /* of the coming step, and of the finished steps */
@@ -30,8 +30,8 @@ void rc_replanning_end_step(rc_replanning *self);
  * If not all fit, slots of `block_bytes` are taken off that room first. */
 double rc_staying_share(int64_t room_bytes, int64_t total_bytes, int64_t block_bytes);
 
-/* Asked for each block in turn, spaces the blocks that stay evenly, so that there is time to fetch
- * the others. `*credit_bytes` starts at 0. At most `share` of the bytes stay. */
+/* Call it for each block in order, with `*credit_bytes` starting at 0. At most `share` of the bytes
+ * stay, in evenly spaced blocks, so that there is time to fetch the blocks in between. */
 bool rc_block_stays(double *credit_bytes, double share, int64_t block_bytes);
 
 #endif

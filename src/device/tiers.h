@@ -22,10 +22,11 @@ static inline recoup_tier *rc_tiers_usable(const rc_tiers *tiers, size_t index) 
 
 int64_t rc_tiers_free_bytes(const rc_tiers *tiers);
 
-/* Through the first tier that can be used; HUGE_VAL if there is none. */
+/* The time to offload a byte to the first usable tier and fetch it back; HUGE_VAL without a
+ * tier. */
 double rc_tiers_round_trip_seconds_per_byte(const rc_tiers *tiers);
 
-/* The cause is recoup_last_error(). */
+/* Takes the failure's cause from recoup_last_error(). */
 void rc_tiers_note_failure(rc_tiers *tiers, const recoup_tier *tier);
 void rc_tiers_begin_step(rc_tiers *tiers);
 

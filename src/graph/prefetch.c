@@ -22,7 +22,7 @@ static bool serves_any(const rc_weight_slot *slot, const rc_turn *first, size_t 
     return false;
 }
 
-/* An empty slot, or else the longest unused of those that the next `count` turns do not need. */
+/* An empty slot, or else the least recently used slot that the next `count` turns do not need. */
 static size_t choose(const rc_prefetcher *self, const rc_turn *first, size_t count,
                      recoup_direction direction) {
     size_t chosen = SIZE_MAX;
@@ -51,7 +51,7 @@ recoup_status rc_prefetch(rc_prefetcher *self, rc_turn *first, recoup_direction 
     for (size_t i = 0; turn && i < self->slot_count; i++, turn = turn->next[direction]) {
         if (find(self, turn, direction) != SIZE_MAX) continue;
         size_t index = choose(self, first, self->slot_count, direction);
-        /* Failing that, a later turn gives way. */
+        /* Failing that, take a slot that only a later turn needs. */
         if (index == SIZE_MAX) index = choose(self, first, i, direction);
         if (index == SIZE_MAX) break;
         RC_TRY(fill(self, index, turn));

@@ -21,10 +21,10 @@ typedef struct rc_weight_slot {
     size_t takers;       /* the owner counts them; a slot that has any is never filled */
     bool is_old;         /* the owner sets it when the pass that filled the slot ends */
     uint64_t used_at;
-    void *copy; /* the owner's own */
+    void *copy; /* for the owner's record of the load */
 } rc_weight_slot;
 
-/* The owner fills in the first two, and frees `slots.at`. */
+/* The owner fills in `fill` and `slot_count`, and frees `slots.at`. */
 typedef struct rc_prefetcher {
     /* Starts loading the turn's weights into a slot. */
     recoup_status (*fill)(struct rc_prefetcher *self, size_t slot, rc_turn *turn);
@@ -36,7 +36,7 @@ typedef struct rc_prefetcher {
 /* Fills slots for the turns from `first` on, which may be NULL. Call it when a turn has ended. */
 recoup_status rc_prefetch(rc_prefetcher *self, rc_turn *first, recoup_direction direction);
 
-/* The same when a turn begins, which also finds its slot. If all are taken, it gets one more. */
+/* Prefetches as a turn begins, and sets its `*slot`. If every slot is taken, a slot is added. */
 recoup_status rc_prefetch_for_turn(rc_prefetcher *self, rc_turn *turn, recoup_direction direction,
                                    size_t *slot);
 

@@ -10,7 +10,8 @@ static bool can_stand_for(const rc_call *traced, const rc_call *call) {
            (!call->program || call->program->structure == traced->program->structure);
 }
 
-/* Skips calls, as a step does that drops layers. Returns the count of calls if there is none. */
+/* The next traced call of the same block. Others are skipped, as a step may drop layers. Returns
+ * the number of calls if there is no match. */
 static size_t find_call(const rc_trace *trace, size_t from, const rc_call *call) {
     const recoup_profile *profile = &trace->profile;
     while (from < profile->calls.count && !rc_same_block(&profile->calls.at[from], call)) from++;
@@ -60,8 +61,9 @@ static bool compare(const rc_trace *trace, const rc_beginning *step, likeness *f
     return true;
 }
 
-/* The very same, then the shortest, then the smallest that is no smaller, then the largest. A step
- * that goes on for longer can still shed, whereas room that was left for nothing is lost. */
+/* Prefers an exact match, then the shortest trace, then the smallest that is no smaller than the
+ * step, then the largest. A step that goes on for longer than its trace can still shed, whereas
+ * room that was left for nothing is lost. */
 static bool is_likelier(const likeness *a, const likeness *b) {
     if (a->exact != b->exact) return a->exact;
     if (a->remaining != b->remaining) return a->remaining < b->remaining;
@@ -123,7 +125,7 @@ static recoup_call grown_levels(const rc_trace *trace, size_t number, double gro
     return call;
 }
 
-/* What the step has not measured yet of a call that has run is as in `levels`. */
+/* A call that has run, with what the step has not yet measured of it taken from `levels`. */
 static rc_call completed(const rc_call *past, const rc_call *traced, recoup_call levels) {
     rc_call call = *past;
     if (past->measured.backward_level_bytes != RC_NO_BYTES) return call;
@@ -135,7 +137,8 @@ static rc_call completed(const rc_call *past, const rc_call *traced, recoup_call
     return call;
 }
 
-/* A later call that was the same as an earlier one then is taken to be the same as it now. */
+/* If a coming call was like an earlier call in the trace, it is taken to be like that call in this
+ * step too. */
 static void substitute(rc_call *call, const rc_trace *trace, const recoup_profile *forecast,
                        size_t past, double growth) {
     size_t next = 0;

@@ -4,7 +4,7 @@
 
 enum { MOST_TRACES = 64 };
 
-/* A plan is made anew when the limit has grown by more than this, or a link's speed changed so. */
+/* A plan is made anew when the limit has grown, or a link's speed has changed, by these factors. */
 #define LIMIT_TOLERANCE 1.02
 #define RATE_TOLERANCE 1.5
 enum { STEPS_BETWEEN_RATE_CHANGES = 3 };

@@ -3,11 +3,11 @@
  * - each set as it is;
  * - lean sets that also keep all that the block saves last, which its backward needs at once
  *   anyway, so that late in the model they save time at no cost to the peak;
- * - lean sets trimmed: values that only wait at the peak are recomputed again when needed;
- * - each of a spread of those with its earliest values offloaded, as they have the most time.
+ * - lean sets, *trimmed*: values that lie idle at the peak are dropped, and recomputed when needed;
+ * - a sample of the sets with their earliest values offloaded, which have the most time to move.
  *
- * A block that can run again also has its re-runs, handed the results of more and more operations.
- */
+ * A block that can run again also has re-runs as options. Each is handed the results of more
+ * operations than the one before, and skips those operations. */
 #include "plan/frontier.h"
 
 #include <stdlib.h>
@@ -66,9 +66,9 @@ static recoup_status add_offloading(rc_player *player, uint8_t *fates, bool reru
     return RECOUP_OK;
 }
 
-/* For the options from `first` on, which are trimmed more and more. The last is offloaded by steps.
- * Those that are notably faster are offloaded too, but whole: without them a slightly lower limit
- * would cost all the time of the last. */
+/* Adds offloading to the options from `first` on, each more trimmed than the one before. The last
+ * option is offloaded by steps. Options that are notably faster are offloaded too, but whole:
+ * without them a slightly lower limit would force the slowest option. */
 static recoup_status offload_trimmed(rc_player *player, size_t first, uint8_t *fates,
                                      rc_options *options) {
     const recoup_graph *graph = player->graph;
@@ -90,7 +90,7 @@ static recoup_status offload_trimmed(rc_player *player, size_t first, uint8_t *f
     return RECOUP_OK;
 }
 
-/* What a re-run that is not handed them yet would need, to skip an operation. 0 if it cannot. */
+/* The further bytes that a re-run must be handed to skip an operation. 0 if it cannot skip it. */
 static int64_t bytes_to_skip(const recoup_graph *graph, const recoup_op *op, const uint8_t *fates) {
     int64_t bytes = 0;
     for (int32_t i = 0; i < op->output_count; i++) {
@@ -145,7 +145,7 @@ static recoup_status add_reruns(rc_player *player, bool with_offload, uint8_t *s
     return status;
 }
 
-/* Hull points are kept if they add this share of the range in bytes or save it in time. */
+/* A set on the hull is kept if it adds this share of the range in bytes, or saves it in time. */
 static bool is_far_from(const rc_hold *hold, const rc_hold *last, const rc_holds *holds,
                         int parts) {
     if (!hold->on_hull) return false;

@@ -54,7 +54,7 @@ static double stall_seconds(const lister *l, size_t index, rc_work work, const r
     double forward = work.forward_seconds;
     double loading = l->problem->loaded_bytes / link->in_bytes_per_second;
     double backward = RC_MAX(work.backward_seconds + option->replay_seconds - loading, 0);
-    /* The last call has nothing after it to hide behind. */
+    /* No later call's compute can hide the last call's transfers. */
     if (index + 1 == l->calls) forward = backward = 0;
     /* A link that is nearly full already makes compute wait now and then. */
     double busy = RC_MAX(out - (0.8 * forward), 0) + RC_MAX(in - (0.8 * backward), 0);

@@ -1,4 +1,5 @@
-/* An option is one way to treat one call of a block. Playing it finds what it costs. */
+/* An option is one way to treat one call of a block. To *play* it is to simulate the call's forward
+ * and backward under it, which gives its costs. */
 #ifndef RC_OPTION_H
 #define RC_OPTION_H
 
@@ -32,16 +33,17 @@ typedef struct rc_option {
 
 typedef RC_LIST(rc_option) rc_options;
 
-/* Plays options of one graph. Points are its operations, the gap after them, and its events. */
+/* Simulates options of one graph. It counts memory and time at *points*: each operation, the gap
+ * after the last operation, and each event of backward. */
 typedef struct rc_player {
     const recoup_graph *graph;
     rc_walk walk;
     /* Of the latest play: */
     int64_t *bytes_at;
     double *seconds_at;
-    int32_t *loaded_at; /* for each value: the point that needs it back, or RECOUP_NONE */
-    int32_t peak_at;    /* in backward */
-    bool *idle_at_peak; /* for each value: recomputed, and only waiting for later. May be NULL. */
+    int32_t *loaded_at;       /* for each value: the point that needs it back, or RECOUP_NONE */
+    int32_t peak_at;          /* in backward */
+    bool *idle_at_peak;       /* if known, `idle_at_peak` is not filled in at lower points */
     int64_t least_peak_bytes; /* if known, it saves filling that in at lower points */
     /* A play stops once it is over either of these, with the option's costs incomplete. */
     int64_t hopeless_peak_bytes;

@@ -18,8 +18,8 @@ typedef struct rc_problem {
     int64_t fixed_tier_bytes; /* what calls without a choice offload, whatever its price */
 
     size_t link_count;      /* the first so many of the request's links are used */
-    recoup_link link;       /* those as one */
-    int64_t capacity_bytes; /* of those */
+    recoup_link link;       /* the used links, merged into one */
+    int64_t capacity_bytes; /* of the used links */
 } rc_problem;
 
 /* Uses all links. `trims` asks for the trimmed options too. Clear it even after a failure. */

@@ -1,6 +1,6 @@
-/* Transfers take what room the limit leaves in the row of points. Their moments are fixed here, for
- * a link some times slower than measured, so the peak never depends on timing: a link that is
- * slower still makes compute wait. */
+/* Transfers take whatever room the limit leaves at each point of the step. They are scheduled here
+ * for a link several times slower than measured, so the peak never depends on timing: an even
+ * slower link makes compute wait. */
 #include "plan/simulate.h"
 
 #include <math.h>
@@ -77,7 +77,7 @@ static double compute_tax(const rc_simulation *s, size_t index) {
 /* The outgoing transfers that are not settled yet, which are in `queue`. */
 typedef struct flight {
     size_t count;
-    int64_t bytes; /* of those whose values only they keep alive */
+    int64_t bytes; /* of the values that only their transfer keeps alive */
     /* Before both of these, nothing changes unless the limit forces it: */
     size_t quiet_until;
     double quiet_until_seconds;
@@ -151,7 +151,7 @@ static void schedule_stores(rc_simulation *s) {
 
 static void sort_fetches(rc_simulation *s) {
     rc_plan *plan = s->plan;
-    /* Backward needs them nearly in reverse, so each has only a short way to move. */
+    /* Backward needs values nearly in reverse order, so sorting moves each only a short way. */
     for (size_t index = plan->shown.transfer_count; index-- > 0;) {
         size_t need = s->courses[index].need;
         if (plan->shown.transfers[index].tier == RECOUP_NONE || need == s->point_count) continue;
@@ -189,7 +189,7 @@ static void find_cautious_starts(rc_simulation *s) {
     }
 }
 
-/* Nothing calls in at the point after a call's last event, so no fetch starts there. */
+/* The host does not call the engine after a call's last event, so no fetch can start there. */
 static bool can_start_fetch(const rc_simulation *s, size_t point) {
     return s->points[point].call == s->points[point + 1].call;
 }

@@ -57,7 +57,7 @@ static size_t list_turns(const recoup_profile *profile, const rc_placement *plac
 
 static recoup_status play_pass(lister *self, recoup_direction direction, timed_turn *turns,
                                size_t count) {
-    /* Forward is expected from the start of the step. */
+    /* A step begins by prefetching for the first turns of forward. */
     if (count && direction == RECOUP_FORWARD)
         RC_TRY(rc_prefetch(&self->prefetcher, &turns->turn, direction));
     for (timed_turn *each = turns; each < turns + count; each++) {

@@ -8,7 +8,8 @@
 
 enum { TRIM_ROUNDS = 24, TRIM_CANDIDATES = 5 };
 
-/* It stops at this many forward passes of replay, or at gains below this share of the peak. */
+/* Trimming stops once replays take as long as this many forward passes, and leaves out values that
+ * are smaller than this share of the peak. */
 #define MOST_REPLAY_PASSES 3.0
 #define LEAST_TRIM_GAIN 0.01
 

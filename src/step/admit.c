@@ -81,7 +81,7 @@ recoup_status rc_admit(recoup_client *client, const recoup_start *start) {
     if (status == RECOUP_OK) status = judge(client, &as_traced, trace, &plan->shown);
     if (status == RECOUP_OK && ledger->step.phase == RC_BETWEEN_STEPS) {
         rc_plan_drop_points(plan);
-        /* The step will want the same. */
+        /* The step that begins will want the same plan. */
         rc_trace_set_plan(trace, plan, &links.request, rc_today(ledger));
     } else {
         rc_plan_free(plan);

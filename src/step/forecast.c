@@ -21,7 +21,7 @@ enum { MOST_SCALED_PLANS = 3 };
 #define RECORD_SECONDS 1e-5
 #define CHEAP_TAPE_SHARE 0.01
 
-/* After a call that surprised us, this many steps are measured. */
+/* After a call that did something unexpected, this many steps are measured. */
 enum { STEPS_MEASURED_AFTER_SURPRISE = 64 };
 
 void rc_forecast_clear(rc_forecast *forecast) {
@@ -115,8 +115,8 @@ static recoup_status match(const recoup_tape *call, bool is_entering) {
 }
 
 /* On a nearly full GPU every operation is watched, in case it runs out of memory. That costs the
- * host as much as re-running half of the blocks. So such a plan is made again, with a limit halfway
- * between the cap and what the step needs if it keeps nothing. */
+ * host as much as re-running half of the blocks. So a plan that nearly fills the GPU is made again,
+ * with a limit halfway between the cap and what the step needs if it keeps nothing. */
 static recoup_status leave_ample_room(const recoup_tape *call) {
     rc_forecast *forecast = &call->ledger->step.forecast;
     const recoup_plan *plan = &forecast->plan->shown;
@@ -274,7 +274,7 @@ static recoup_status keep_until_pressed(recoup_tape *call) {
 }
 
 /* Measuring a short step takes the host several times as long as running it. So a step of a new
- * shape passes for a larger one that has been measured, and follows its plan. */
+ * shape is treated as a larger step that has been measured, and follows that step's plan. */
 static recoup_status borrow_plan(recoup_tape *call) {
     rc_step_state *step = &call->ledger->step;
     const rc_call *cover = rc_match_cover(&call->ledger->traces, &call->info);
@@ -328,7 +328,7 @@ static bool went_as_expected(const recoup_tape *call, const rc_call *expected) {
             rc_graph_hash_sizes(&tape->graph) == expected->program->sizes);
 }
 
-/* By how much the value that has grown the most has, if at all. */
+/* The largest factor by which any value has grown, if any has. */
 static double growth_over(const recoup_graph *graph, const recoup_graph *earlier) {
     double growth = 1;
     for (recoup_id id = 0; id < graph->value_count; id++)

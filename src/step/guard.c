@@ -20,7 +20,8 @@ void rc_guard_add_client(const recoup_client *client) {
         RC_MIN(step->alarm_bytes, rc_budget_alarm_bytes(client->budget, &client->start));
 }
 
-/* A step that follows a measured plan may go as high as that: it is the floor, if nothing else. */
+/* A step that follows a measured plan may reach that plan's peak even above the limit, since the
+ * plan is then the floor. */
 static int64_t or_as_planned(const rc_step_state *step, int64_t limit_bytes) {
     const rc_plan *plan = step->forecast.plan;
     if (step->is_guarded || !plan) return limit_bytes;
@@ -54,7 +55,8 @@ static bool make_room(recoup_ledger *ledger, int64_t bytes) {
     return has_room;
 }
 
-/* Guards the rest of the step, if its plan has no room for what this level is above the trace's. */
+/* Guards the rest of the step if its level is further above the trace's than the plan has room
+ * for. */
 static void compare_with_plan(recoup_ledger *ledger, int64_t level_bytes, int64_t traced_bytes) {
     rc_step_state *step = &ledger->step;
     int64_t peak_bytes = step->forecast.plan->shown.peak_bytes + level_bytes - traced_bytes;
@@ -89,7 +91,7 @@ void rc_guard_forward(recoup_tape *call) {
 
 static int64_t room_for_gap(const recoup_tape *call, rc_gap_kind kind) {
     const recoup_ledger *ledger = call->ledger;
-    /* Such a host announces each allocation that matters, so nothing has to be guessed. */
+    /* A host with an alarm announces each allocation that matters, so nothing has to be guessed. */
     if (kind == RC_AFTER_MODEL && ledger->device.host.set_alarm && ledger->step.limit_bytes)
         return 0;
     return rc_rises_room_bytes(&call->client->rises[kind], call->size_bytes);
@@ -217,7 +219,7 @@ bool recoup_step_has_ample_room(const recoup_ledger *ledger) {
     return plan->peak_bytes < step->limit_bytes / 2;
 }
 
-/* No loss and no further pass is left to surprise us. */
+/* Whether only backward is left, with ample room: no loss or further pass can need more. */
 static bool is_out_of_danger(const recoup_ledger *ledger) {
     const rc_step_state *step = &ledger->step;
     return step->phase == RC_IN_BACKWARD && recoup_step_has_ample_room(ledger) &&

@@ -7,7 +7,8 @@
 /* Peaks within this ratio count as equal, and the faster option is taken. */
 #define EQUAL_PEAKS 1.005
 
-/* How many calls are taken to follow one of a block that has no place in a list. */
+/* A block that was found only in training has no known place. This many calls are assumed to follow
+ * it. */
 enum { CALLS_AFTER_ADDED_BLOCK = 32 };
 
 recoup_status rc_lean_entry(recoup_tape *call) {

@@ -27,7 +27,7 @@ static void split_off_tail(recoup_tape *call) {
     if (!call->has_backward || !graph->event_count) return;
     recoup_event *last = &graph->events[graph->event_count - 1];
     call->info.measured.after_backward_bytes = RC_MAX(last->peak_bytes, last->level_bytes);
-    /* A value that is still handed out is ours, but an option counts it as gone by then. */
+    /* A value that backward still has is recoup's, but an option counts it as gone by then. */
     if (last->kind != RECOUP_EVENT_USE) last->peak_bytes = last->level_bytes;
     for (int32_t i = 0; i < graph->event_count; i++)
         graph->events[i].peak_bytes =
@@ -100,7 +100,7 @@ recoup_status rc_learn_step(recoup_ledger *ledger) {
         step->calls.count != trace->profile.calls.count)
         return add_trace(ledger);
     trace->seen_in = step->number;
-    /* The guard provides for a larger loss, at a lower price. */
+    /* A larger loss is left to the guard, which costs less than correcting the plan. */
     bool is_plans_fault =
         !step->is_guarded &&
         (double)step->loss_bytes <= (double)trace->loss_bytes * (1 + RC_PLAN_TOLERANCE);

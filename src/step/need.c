@@ -57,7 +57,7 @@ static rc_forward_need need_of(const rc_program *program, const uint8_t *fates, 
                              (int64_t)RC_MIN(lean_bytes, (double)need.bytes), 0};
 }
 
-/* By how much the argument that has grown the most has; or 0 if they cannot be compared. */
+/* The largest factor by which an argument has grown; 0 if the arguments cannot be compared. */
 static double growth_of_arguments(const recoup_graph *graph, const recoup_graph *earlier) {
     double growth = 0;
     for (recoup_id id = 0; id < graph->value_count; id++) {
@@ -113,7 +113,8 @@ rc_forward_need rc_need_in_forward(const recoup_tape *call) {
     if (found.larger) need = need_of(found.larger, NULL, 1);
     if (!found.smaller) return need;
     rc_forward_need grown = need_of(found.smaller, NULL, found.growth);
-    /* Attention's scores do, where a kernel writes them out. */
+    /* At worst the need grows quadratically, as attention's scores do if a kernel writes them
+     * out. */
     grown.worst_bytes =
         (int64_t)RC_MIN(found.growth * (double)grown.lean_bytes, (double)need.lean_bytes);
     return grown.bytes < need.bytes ? grown : need;

@@ -1,10 +1,10 @@
-/* A step is first timed as it was planned for the GPU. Each call begins and ends with work of the
- * host that launches no kernel. If time passes on the GPU meanwhile, it had nothing left to do, and
- * a tape may cost more than its replays save. The step is then planned again with that cost, and
- * timed again. The faster of the two plans stays.
+/* A step is first timed under a plan that counts only the GPU's time. Each call begins and ends
+ * with a *pause*: work of the host that launches no kernel. If time passes on the GPU during a
+ * pause, the GPU had nothing left to do, and a tape may cost more than its replays save. The step
+ * is then planned again with the tape's cost, and timed again. The faster of the two plans stays.
  *
  * A step that is being measured is timed too. If it keeps the GPU waiting, so would any smaller
- * one, and those borrow its plan. */
+ * step, and smaller steps borrow its plan. */
 #include "step/pace.h"
 
 /* A busy GPU takes less than this from one event to the next. */
@@ -13,7 +13,8 @@
 /* No host takes this long over an operation, so a GPU that does is waiting for something else. */
 #define MOST_HOST_SECONDS 1e-3
 
-/* The first step of the other plan also checks its re-runs, and any step may be disturbed. */
+/* The plan that counts the tape's cost gets this many steps to prove faster. Its first step also
+ * checks its re-runs, and any step may be disturbed. */
 enum { MOST_TRIED_STEPS = 3 };
 
 static bool is_settled(const rc_step_state *step) {
@@ -84,8 +85,7 @@ static bool is_host_bound(const rc_laps *laps, double step_seconds) {
 }
 
 static void judge(rc_pace *pace, const rc_laps *laps, double seconds) {
-    /* A tape is priced at the whole step's time, so plans choose one only where nothing else fits.
-     */
+    /* Tapes are priced at the whole step's time, so plans use them only if nothing else fits. */
     double record_seconds = is_host_bound(laps, seconds) ? seconds / laps->op_count : 0;
     if (!laps->is_settled) {
         /* A borrowed plan that keeps the GPU busy with re-runs is slower than a step's own. */

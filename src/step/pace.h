@@ -4,7 +4,7 @@
 
 #include "step/state.h"
 
-/* Before a step: takes in the times of an earlier one, once the GPU has reached its end. */
+/* Before a step: reads the times of an earlier step, if the GPU has finished that step. */
 void rc_pace_learn(recoup_ledger *ledger);
 
 /* Around work of the host that launches no kernel, at each end of a call's forward. */

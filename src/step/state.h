@@ -81,8 +81,8 @@ struct recoup_tape {
     rc_guide lean; /* for later calls like it, while the step has no plan */
     bool was_rerun_by_host;
     recoup_way boldest_way, planned_way, way;
-    int64_t saved_bytes;        /* by plan, beyond its arguments, if it is left to the host */
-    int64_t hosts_bytes;        /* those of them that the host holds */
+    int64_t saved_bytes;        /* what a call without a tape saves beyond its arguments */
+    int64_t hosts_bytes;        /* how much of that the host holds */
     recoup_tape *older, *newer; /* among the ledger's `lingering` */
 };
 
@@ -159,7 +159,7 @@ typedef struct rc_step_state {
     double began_seconds, plan_seconds;
 } rc_step_state;
 
-/* The marks of the step that was timed last: see pace.c. `end` is set until they have been read. */
+/* The clock's marks in the last timed step: see pace.c. `end` is set until they have been read. */
 typedef struct rc_laps {
     rc_clock *clock; /* NULL until it is needed */
     uint64_t step_number;

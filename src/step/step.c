@@ -176,7 +176,7 @@ void rc_step_retire_if_done(recoup_tape *call) {
     rc_lingering_remove(call);
     if (ledger->revisited == call) ledger->revisited = NULL;
     if (tape->meter) tape->meter->record_bytes -= call->record_bytes;
-    /* Once forward is over, a step reads no more of it than what was measured. */
+    /* Once forward is over, the step needs only the tape's measurements. */
     if (ledger->step.phase == RC_IN_BACKWARD) {
         rc_tape_free_values(tape);
         if (!tape->is_measured) rc_graph_clear(&tape->graph);

@@ -13,8 +13,8 @@ recoup_status rc_step_end_watch(recoup_ledger *ledger);
 /* Backward has moved on to `call`. */
 recoup_status rc_step_turn_to(recoup_tape *call);
 
-/* Backward serves `next`, which is no part of the step or is NULL. What it brought back for the
- * previous such call goes. */
+/* Backward turns to `next`, a call from outside the step, or NULL. What was restored for the
+ * previous call from outside the step is freed. */
 void rc_step_revisit(recoup_ledger *ledger, recoup_tape *next);
 
 typedef struct rc_tries {

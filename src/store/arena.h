@@ -45,8 +45,8 @@ void rc_arena_give(rc_arena *arena, rc_extents *extents);
 /* As much of `extent` as lies in its first slab. */
 rc_stretch rc_arena_stretch(const rc_arena *arena, rc_extent extent);
 
-/* Has the slabs pinned that have been used. If the driver has refused one, it gets half of the rest
- * back, since a data loader that cannot pin raises an error. */
+/* Starts pinning the slabs that have been used. If the driver has refused a slab, half of the
+ * pinned slabs are unpinned instead, since a data loader that cannot pin raises an error. */
 void rc_arena_pin(rc_arena *arena);
 
 /* Where the last room that is taken ends. */

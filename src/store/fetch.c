@@ -19,7 +19,7 @@ typedef struct progress {
     size_t member, member_bytes; /* the next of the pinned homes, and what is queued of it */
 } progress;
 
-/* Queues pinned homes until `bytes` of them are. */
+/* Queues copies of the pinned homes, until `bytes` have been queued in all. */
 static recoup_status copy_pinned(progress *done, size_t bytes) {
     const rc_fetch *fetch = done->fetch;
     const rc_lane *lane = fetch->trip.lane;

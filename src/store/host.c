@@ -17,15 +17,15 @@
 /* Copies between addresses that are this aligned run at full speed. */
 enum { GRANULE_BYTES = 256 };
 
-/* Memory is given back once no step of so many has used it. Clip shapes come in turn, and taking
- * memory anew slows the step that does. */
+/* Memory is given back once it has gone unused for this many steps. Clip shapes alternate, and a
+ * step that has to take memory anew is slower. */
 enum { REMEMBERED_STEPS = 32 };
 
 /* A slab is staged in this many pieces, of 8 MiB at the most. */
 enum { PIECES_IN_A_SLAB = 8 };
 
 /* Timing a copy doubles the driver's calls for it, which shows where a step makes thousands of
- * small ones. So once the link is known, only one in so many of those is timed. */
+ * small copies. So once the link's speed is known, only a sample of the small copies is timed. */
 enum { SMALL_COPY_BYTES = 16 << 20, SMALL_COPIES_PER_LAP = 13 };
 
 typedef struct host_parcel {

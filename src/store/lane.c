@@ -21,7 +21,7 @@ static recoup_status carry_on_cuda(rc_trip *trip) {
     rc_stream stream = trip->lane->staging.stream;
     RC_TRY(rc_cuda_enter_aside(cuda));
     /* A timed trip waits before its clock starts, or the gauge would count the time of the earlier
-     * kernels. Any other only queues copies, so it leaves the waiting to the stream. */
+     * kernels. An untimed trip only queues copies, so it leaves the waiting to the stream. */
     recoup_status status = trip->timed_bytes
                                ? RC_CUDA(cuda, cuEventSynchronize, trip->ready)
                                : RC_CUDA(cuda, cuStreamWaitEvent, stream, trip->ready, 0);

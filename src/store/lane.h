@@ -48,7 +48,7 @@ recoup_status rc_trip_start(rc_trip *trip, rc_lane *lane, void *stream);
 /* Waits for a small part of a second at most. Returns whether awaiting would no longer wait. */
 bool rc_trip_await_briefly(rc_trip *trip);
 
-/* Both wait until `carry` has returned. The second returns its status, with a failure's cause. */
+/* Both wait until `carry` has returned. The second also returns its status, and notes any error. */
 void rc_trip_await(rc_trip *trip);
 recoup_status rc_trip_finish(rc_trip *trip);
 

@@ -29,7 +29,7 @@ recoup_status rc_space_add(rc_space *space, rc_extent extent);
 /* `bytes` is at most `free_bytes`. A failure changes nothing. */
 recoup_status rc_space_take(rc_space *space, size_t bytes, rc_extents *extents);
 
-/* For what must lie in one range: the lowest that is large enough. */
+/* Takes the lowest single range that is large enough, for what must not be split. */
 recoup_status rc_space_take_whole(rc_space *space, size_t bytes, rc_extent *extent);
 void rc_space_give_whole(rc_space *space, rc_extent extent);
 

@@ -26,7 +26,7 @@ typedef struct rc_staging {
     rc_queued_move *oldest, *newest;
 } rc_staging;
 
-/* A copy has either `host` or `move`. All copies of one staging must have the same of the two. */
+/* A copy has either `host` or `move`. The copies of one staging must not mix the two. */
 typedef struct rc_staged_copy {
     rc_direction direction;
     char *device;

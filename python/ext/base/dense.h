@@ -25,7 +25,7 @@ bool dense_read_storage(PyObject *tensor, int32_t *device_index, int64_t *bytes)
 /* The bits of its DispatchKeySet. */
 uint64_t dense_keys(PyObject *tensor);
 
-/* Equal for tensors that share a storage, which is never 0. A freed storage's may be used again. */
+/* Never 0, and equal for tensors that share a storage. A freed storage's id may be used again. */
 uint64_t dense_storage_id(PyObject *tensor);
 
 /* -1 for a tensor that has no version. */

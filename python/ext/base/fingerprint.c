@@ -2,7 +2,7 @@
 #include "base/hash.h"
 #include "ext/base/dense.h"
 
-/* A list of tables, a table, a container in it, and one in that. */
+/* A list of attribute tables, one table, a container in that table, and a container in that. */
 enum { MOST_DEPTH = 4 };
 
 static uint64_t mix_object(uint64_t hash, PyObject *object, int depth);

@@ -159,7 +159,7 @@ long long tensor_version(PyObject *tensor) {
 }
 
 PyObject *call_alias(PyObject *tensor) {
-    bool was_excluded = keys_exclude_views(false); /* as it is in the midst of an operation */
+    bool was_excluded = keys_exclude_views(false); /* an operation under way excludes the key */
     PyObject *alias = CALL(TORCH(make_alias), TORCH(Tensor), tensor);
     keys_exclude_views(was_excluded);
     return alias;

@@ -182,7 +182,8 @@ int operand_overwrite(Call *call, operand *self, recoup_access access);
 /* For code that cannot be seen, which has the operand's memory and may write to it. */
 int operand_expose(Call *call, operand *self);
 
-/* Has it stand for a copy of only what it views, which is made if the value is held. */
+/* Makes the operand stand for a copy of only what it views. The copy is made if the value is
+ * held. */
 int operand_turn_into_copy(operand *self);
 
 /* Notes that a replay may read what the operand views. */

@@ -4,11 +4,11 @@
 
 #include "ext/tape/call.h"
 
-/* Its operands are the last of the call's. */
+/* Its operands are the last entries in the call's list of operands, from `first` on. */
 typedef struct dispatched {
     Call *call;
     const operator_info *info;
-    PyObject *args, *kwargs; /* the second may be NULL */
+    PyObject *args, *kwargs; /* `kwargs` may be NULL */
     size_t first;
     uint64_t skipped; /* positional arguments that a replay leaves out */
     bool replayable, in_function, must_match;

@@ -6,7 +6,7 @@
 
 /* All are borrowed. */
 typedef struct attempt {
-    Ledger *ledger; /* NULL outside the blocks, where any watched ledger or the weights give way */
+    Ledger *ledger; /* NULL outside the blocks: then any watched ledger sheds, or weights leave */
     PyObject *function;
     PyObject *args, *kwargs; /* either may be NULL */
     PyObject *rewinder;      /* its `rewind()` undoes what a failed try has drawn; may be NULL */

@@ -145,7 +145,7 @@ static PyObject *pack_plainly(Call *call, PyObject *tensor, int32_t leaf) {
     return (PyObject *)ticket;
 }
 
-/* Notes what a call without a tape is checked by. */
+/* Notes what a call without a tape is checked by: its last two saved activations. */
 static int note_dense_save(Call *call, PyObject *tensor, int32_t leaf) {
     call->saved_bytes += storage_size(tensor);
     int has_history = call->finds_last_saves ? requires_grad(tensor) : 0;
@@ -425,7 +425,7 @@ static int put_back_from(Call *call, recoup_id first) {
     return ledger_leave(call->ledger, RECOUP_OK);
 }
 
-/* Whether no ticket of its call is left to be asked for after it. */
+/* Whether backward will ask for no other ticket of the same call after this ticket. */
 static bool is_last_to_serve(const Ticket *ticket) {
     if (ticket->previous && ticket->previous->node == ticket->node) return false;
     const Ticket *earlier = ticket->next;
@@ -488,8 +488,8 @@ static void ticket_dealloc(PyObject *object) {
 }
 
 /* collect(saved, versions, count, otherwise, tensor) is the pack hook of a re-run. It appends a
- * dense tensor and its version to the two lists, and returns their place. Any other tensor goes to
- * `otherwise`, and so does the last of `count`. */
+ * dense tensor and its version to the two lists, and returns their place. A tensor that is not
+ * dense goes to `otherwise`, and so does the last of the `count` tensors that forward saved. */
 static PyObject *collect(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     (void)module;
     if (count != 5 || !PyList_Check(args[0]) || !PyList_Check(args[1]) || !PyLong_Check(args[2]))

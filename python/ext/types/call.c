@@ -414,7 +414,7 @@ static PyObject *end(PyObject *object, PyObject *args) {
     recoup_exit exit = {.witness = self->leaf_count, .saved_bytes = self->saved_bytes};
     recoup_id *results = PyMem_Malloc(PyList_Size(tensors) * sizeof *results);
     if (!results) return PyErr_NoMemory();
-    self->has_effects = false; /* the caller has weighed those so far; a result may show more */
+    self->has_effects = false; /* the caller has weighed the effects so far; results may add more */
     if (weights_find_state(self) == 0)
         (void)list_results(self, tensors, results, &exit.result_count);
     exit.results = results;

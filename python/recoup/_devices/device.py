@@ -41,7 +41,7 @@ class Room:
 
 
 class Tier:
-    """Shared by the models on a device that ask for the same."""
+    """A tier, shared by the models on a device that ask for the same folder and capacity."""
 
     def __init__(self, native: _engine.Tier, folder: str | None) -> None:
         self.native = native

@@ -35,15 +35,15 @@ class Region:
 
     #: Whether the user's own checkpointing would have run all of it again in backward.
     reruns: bool
-    #: Its own, and those of the regions around it.
+    #: Its own contexts, and those of the regions around it.
     contexts: list[Contexts]
     #: What it calls, and on what, unless that is seen to be nothing but a module.
     call: tuple[Function, Arguments] | None = None
-    #: Those that were recorded within it.
+    #: The blocks that were recorded within it.
     blocks: list[Block] = field(default_factory=list)
-    #: What it saved outside them.
+    #: What it saved outside those blocks.
     saved_bytes: int = 0
-    #: Of those inside it that became part of a block.
+    #: The checkpoints inside it that became part of a block.
     checkpoint_count: int = 0
 
 

@@ -21,7 +21,7 @@ _DEPTH = 4
 class Callee:
     def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
         found = (unwrap(m) for root in (function, *args) for m in _modules_in(root, _DEPTH))
-        #: Those that it can reach, without wrappers.
+        #: The modules that the function can reach, without their wrappers.
         self.modules = list({id(module): module for module in found}.values())
         while isinstance(function, functools.partial):
             function = function.func

@@ -27,7 +27,7 @@ from .request import Function
 _HARMLESS_READERS = frozenset(
     {"bitsandbytes", "deepspeed", "diffusers", "flash_attn", "peft", "transformers", "xformers"}
 )
-#: Each block would hold what its graph hides. This share of its inputs is no matter.
+#: Each block would hold what its graph hides. Up to this share of its inputs is tolerated.
 _HIDDEN_SHARE = 1 / 64
 _GETS_GRADIENTS = "it stores a tensor, such as an auxiliary loss, that would begin to get gradients"
 
@@ -35,7 +35,7 @@ Storage = torch.UntypedStorage
 
 
 class Seen(NamedTuple):
-    #: Their checksums.
+    #: The checksums of the pass's results.
     results: list[int]
     objection: str
     #: Whether all of its code could be watched.

@@ -138,7 +138,7 @@ def following(impl: Callable[..., None], kernels: Kernels | None = None) -> Call
         is_default = (dispatch_key or library.dispatch_key).startswith("CompositeExplicit")
         if found := kernels or (is_default and _kernels.cache_info().currsize and _kernels()):
             name = op_name if isinstance(op_name, str) else op_name.name()
-            with contextlib.suppress(RuntimeError):  # It need not be defined yet.
+            with contextlib.suppress(RuntimeError):  # The operator may not be defined yet.
                 found.register(name if "::" in name else f"{library.ns}::{name}")
 
     return wrapper

@@ -149,7 +149,7 @@ def _hook_offsets() -> tuple[int, int] | None:
 
 
 def storage_hook(function: Callable[[int], None]) -> Any:
-    """Makes a `hook` of a function that takes a storage's id."""
+    """Turns a function that takes a storage's id into a `hook` for `hook_next_write`."""
     callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(function)
     return ctypes.cast(callback, ctypes.c_void_p)  # Which keeps the callback alive.
 

@@ -98,7 +98,7 @@ class Patches:
 
         def undo() -> None:
             _ended[id(value)] = value, shadowed
-            # One that has been wrapped in turn stays until that wrapper goes.
+            # A wrapper that other code has wrapped in turn stays until that outer wrapper goes.
             while ended := _ended.get(id(vars(owner).get(attribute))):
                 if ended[1] is None:
                     delattr(owner, attribute)

@@ -19,7 +19,7 @@ _MOST_DEPTH = 32
 def tensors_in(
     tree: Any, found: list[Tensor], seen: set[int] | None = None, depth: int = 0
 ) -> list[Tensor]:
-    """Appends them to `found` in the order of `rebuild`. Both enter each container only once."""
+    """Appends the tensors to `found` in `rebuild`'s order. Each container is entered once."""
     if isinstance(tree, Tensor):
         found.append(tree)
     elif tree is not None and (items := _items_of(tree)) and depth < _MOST_DEPTH:

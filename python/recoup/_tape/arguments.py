@@ -84,7 +84,7 @@ class HeldArguments:
     """The tensors among a call's arguments, held in case the call falls back to a re-run."""
 
     def __init__(self, call: _engine.Call, tensors: list[Tensor], own: list[Tensor]) -> None:
-        """`own` are those that nothing else is likely to hold once the block has returned."""
+        """`own` are the tensors that nothing else is likely to hold once the block has returned."""
         #: For each tensor a ticket, so that the plan can offload it; or else the tensor.
         self._sources: list[object] = []
         self._watched: list[tuple[int, Tensor, int]] = []
@@ -110,7 +110,7 @@ class HeldArguments:
                 self._sources[place] = _without_history(tensor)
 
     def check_versions(self, title: str) -> None:
-        """Raises if one that is not the block's own has been written to since the call began."""
+        """Raises if an argument that is held without a ticket has been written to since."""
         for tensor, version in self._versions:
             subclasses.check_version(title, tensor, version)
 

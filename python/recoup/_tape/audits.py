@@ -49,7 +49,7 @@ class Audits:
         return self.steps <= self._wary_until or self.updates_in_backward
 
     def warn_of_slower_way(self, title: str, topic: str, cause: str) -> None:
-        """Once for each topic, since what holds for one block mostly holds for its like."""
+        """Warns once for each topic, since what holds for one block mostly holds for the others."""
         if topic not in self._warned:
             self._warned.add(topic)
             ranks.warn_once(

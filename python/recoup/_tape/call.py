@@ -110,9 +110,9 @@ class Call(_engine.Call):
         self.can_repeat = True
         #: None unless a plan may re-run it.
         self.effects: Effects | None = None
-        #: What a re-run that the call falls back to starts from, and leaves as it was.
+        #: The block's state before forward. A fall-back re-run starts from it, and leaves no trace.
         self.own_state: State | None = None
-        #: Of its modules before forward, if it could go without a tape.
+        #: The block's modules as they were before forward. None if the call must have a tape.
         self.snapshot: Snapshot | None = None
         self.finding = _NO_FINDING
         #: What calls the block's own checkpointed function, and how many tensors that has saved.
@@ -155,7 +155,7 @@ class Call(_engine.Call):
     def _finish_without_tape(self, held: HeldArguments | None) -> None:
         if held is not None:
             held.finish()
-        # A re-run's activations show a change of the weights. Kept ones need a check of their own.
+        # A changed weight shows in a re-run's activations, but not in kept activations.
         if self.way == Way.KEEP and self.checks and self.snapshot is not None:
             if self.finding.saved_weights is None:
                 self.finding.saved_weights = self.snapshot.find_saved_weights(self)
@@ -222,7 +222,7 @@ class Call(_engine.Call):
         )
         is_pure = is_pure and self._checkpointed_function() is not None and snapshot.is_current()
         last_saves = self.last_save, self.previous_save
-        if last_saves != finding.last_saves:  # So this call has noted others, and cannot be tried.
+        if last_saves != finding.last_saves:  # This call took its checksums of other saves.
             finding.way, finding.last_saves, self._is_triable = Way.TAPE, last_saves, False
         self._history.steadiness.is_pure = is_pure
         finding.way = max(finding.way, Way.KEEP) if is_pure else Way.TAPE
@@ -235,7 +235,7 @@ class Call(_engine.Call):
         return function if self.again and save_count == self.again.save_count else None
 
     def start_over(self) -> bool:
-        """For a call that has run out of memory unwatched. Returns whether it can be run again."""
+        """After running out of memory unwatched: rewinds the call, and returns whether it could."""
         held, snapshot, again = self._held, self.snapshot, self.again
         if not self.is_unwatched or held is None or held.is_any_written():
             return False
@@ -302,7 +302,7 @@ class Call(_engine.Call):
 
     @private.untraced
     def alias_for_rerun(self, tensor: Tensor) -> Tensor | None:
-        """None if it is to be kept, as PyTorch would keep it too."""
+        """An alias to hold until the re-run, or None to keep the tensor, as PyTorch would."""
         if tensor.grad_fn is None or not self.is_checkpointed:
             return None
         self._slower_cause = messages.SAVES_UNSTRIDED
@@ -436,7 +436,7 @@ class Call(_engine.Call):
         return all(self._verifier.compare(*pair, "changed weight") for pair in pairs)
 
     def _try_checkpoint(self, held: HeldArguments, snapshot: Snapshot) -> None:
-        """Re-runs the block while its tape could still stand in."""
+        """Tests a checkpoint's re-run of the block, while the tape can still serve if it fails."""
         function = self._checkpointed_function()
         if function is None or not self._is_triable or snapshot.has_effects:
             return
@@ -491,7 +491,7 @@ class Call(_engine.Call):
     ) -> Any:
         if (reusable := self._reusable.get(number)) is None:
             return None
-        # A result that is handed over would hide changed state from the check of the block's own.
+        # A reused result would hide changed state from the check of the block's results.
         operands = self._verifier.checksums_of_operands(self, args)
         pairs = zip(reusable.checksums, operands, strict=False)
         if not all(self._verifier.compare(*pair, "changed result") for pair in pairs):

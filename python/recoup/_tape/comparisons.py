@@ -19,7 +19,7 @@ _MOST_PASSES = 8
 _MOST_UNREAD = 1 << 14
 #: As many as fit a GPU's least allocation.
 _FLAGS_AT_ONCE = 512
-#: Comparisons that hold their checksums until they are made together.
+#: At most this many comparisons hold their checksums, waiting to be made together.
 _MOST_WAITING = 48
 
 
@@ -47,11 +47,11 @@ class _Flags:
     def __init__(self) -> None:
         self._flags: list[Tensor] = []
         self._spare_flags = torch.empty(0, device="cpu")
-        #: One for each flag that is not spare. None for those that were skipped.
+        #: What to call if a flag is set, for each flag in use. None for a skipped comparison.
         self._handlers: list[Callable[[], None] | None] = []
         self._batches: dict[object, list[Comparison]] = collections.defaultdict(list)
         self._waiting = 0
-        #: That the batches' checksums were taken on.
+        #: The stream on which the batches' checksums were taken.
         self._stream: torch.cuda.Stream | None = None
 
     def add(self, comparison: Comparison) -> None:
@@ -111,7 +111,7 @@ class _Passes:
         number = private.backward_pass()
         with self._lock:
             if number not in self._pending:
-                if len(self._pending) > _MOST_PASSES:  # One that has failed never ends.
+                if len(self._pending) > _MOST_PASSES:  # A failed pass never reads its entry.
                     del self._pending[min(self._pending)]
                 self._pending[number] = collections.defaultdict(_Flags)
                 private.after_backward(lambda: self._read(number))
@@ -148,7 +148,9 @@ class _Forwards:
 
 
 _forwards, _passes = _Forwards(), _Passes()
-#: Call the first during forward. The second reads all of those so far, and waits if there are any.
+#: Forward adds comparisons with `before_backward`. `read_before_backward` reads all that have been
+#: added, and waits for the device if there are any.
 before_backward, read_before_backward = _forwards.add, _forwards.read
-#: Call the first during backward. It is read before that pass returns, or sooner by the second.
+#: Backward adds comparisons with `after_backward`. They are read before that pass returns, or
+#: sooner by `read_in_backward`.
 after_backward, read_in_backward = _passes.add, _passes.read_current

@@ -19,7 +19,7 @@ class Effects:
     def __init__(
         self, module: nn.Module | None, arguments: Any, inputs: list[Tensor], buffers: list[Tensor]
     ) -> None:
-        """`arguments` are without their tensors, which are `inputs`."""
+        """`arguments` have had their tensors taken out, and `inputs` are those tensors."""
         self._modules = ModuleState(module, arguments)
         self.tensors = TensorState(b for b in buffers if is_small(b, _SMALL_BUFFER_BYTES))
         self.writes_arguments = False
@@ -45,7 +45,7 @@ class Effects:
         )
 
     def protect(self, inputs: list[Tensor]) -> list[Tensor]:
-        """Copies of them, if the block writes to its arguments."""
+        """The inputs for a re-run: copies, if the block writes to its arguments."""
         if not self.writes_arguments:
             return inputs
         viewers = {t.untyped_storage(): t for t in inputs}

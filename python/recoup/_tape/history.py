@@ -16,13 +16,13 @@ class BlockHistory:
     first_compared: dict[str, int] = field(default_factory=dict)
     #: Replays do not give what it saves, so it is always re-run as by PyTorch's checkpoint.
     falls_back: bool = False
-    #: The first of `Rerun.scopes` with which such a re-run has worked.
+    #: The index of the first of `Rerun.scopes` with which a fall-back re-run has worked.
     scope: int = 0
     #: A call has fallen back for what it did in forward, such as filling a large cache.
     fills_cache: bool = False
     #: The modules, such as `random`, whose global generator it draws from.
     draws_from: frozenset[str] = frozenset()
-    #: Its own bits differ from one run to the next.
+    #: The block's results differ in their bits from one run to the next.
     is_unrepeatable: bool = False
     #: A hash of the storages that its weights had in its last call.
     weight_places: int | None = None

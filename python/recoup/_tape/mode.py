@@ -1,7 +1,7 @@
 """Records a block that runs under a dispatch mode, such as a FLOP counter or an estimate's.
 
-The borrowed keys would show what that mode makes of each operation, and not what it was asked.
-PyTorch's arithmetic is already that of a mode here, so one more changes nothing.
+The borrowed keys would see the operations that the mode runs, and not those that the block called.
+Any mode changes how PyTorch rounds, so recording with a second mode changes nothing more.
 """
 
 from __future__ import annotations

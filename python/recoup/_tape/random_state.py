@@ -51,14 +51,14 @@ class RandomState:
             return
         states, self._states = self._states, []
         for source, state in states:
-            # One that has not moved may still have been drawn from, as under `fork_rng`.
+            # A generator that has not moved may have been drawn from, as under `fork_rng`.
             is_own = source.module in (_DEVICE, *drawn_from) or (
                 source.module == _HOST and source.get() is not state
             )
             (self._states if is_own else self._in_doubt).append((source, state))
 
     def claim_doubtful(self) -> frozenset[str]:
-        """For when a re-run without them has differed. Returns the modules that it adds."""
+        """After a re-run has differed: rewinds the generators in doubt too, and names them."""
         claimed, self._in_doubt = self._in_doubt, []
         self._states += claimed
         return frozenset(source.module for source, _ in claimed)

@@ -247,7 +247,7 @@ class Recorder:
                 call.streamed is not None and call.streamed.sends_gradients,
                 module is not None and module.training,
                 torch.is_autocast_enabled(device.autocast_type),
-                # Attention's scores may grow with the square, so another batch is another kind.
+                # Attention's scores may grow quadratically, so each batch size is its own kind.
                 shapes[0][0] if shapes and len(shapes[0]) > 2 else None,
                 *[(t.dtype, t.requires_grad, t.ndim) for t in flat],
             )
@@ -305,7 +305,7 @@ def _has_convolution(module: nn.Module | None) -> bool:
 
 
 def _own_tensors(arguments: Arguments, tensors: list[Tensor], device: Device) -> list[Tensor]:
-    """Those that were made for this block, unlike what all blocks get, or a cache in a dict."""
+    """The tensors made for this block: not what all blocks get, nor a cache in a dict."""
     direct = subclasses.plain_tensors_in(
         [a for a in (*arguments[0], *arguments[1].values()) if isinstance(a, (Tensor, tuple))]
     )

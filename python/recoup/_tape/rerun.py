@@ -67,7 +67,7 @@ class Rerun:
         self._title = title
         self._arguments = arguments
         self.global_state = global_state
-        #: What can be run, each with more of the code around the block than the one before.
+        #: The functions that a re-run may call, each with more of the code around the block.
         self.scopes = [function]
         if module is not None:
             callers = (module,) if enclosing is None else (module, enclosing)

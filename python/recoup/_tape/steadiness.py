@@ -20,7 +20,7 @@ from .._pytorch import private, trees
 from .module_state import ModuleState
 from .random_state import is_private_generator
 
-#: A block whose modules have changed before this many calls in a row keeps its tape.
+#: A block keeps its tape once its modules have changed before each of this many calls in a row.
 _MOST_CHANGES = 3
 _MOST_FINDINGS = 16
 _SAMPLED_ELEMENTS = 64
@@ -38,7 +38,7 @@ class Way(enum.IntEnum):
 class Finding:
     """What taped calls with the same flags among their arguments have shown."""
 
-    #: The boldest way that is known to be right.
+    #: The way with the least recording that is known to give the right gradients.
     way: Way = Way.TAPE
     #: The places, among the saved tensors, of the last two activations.
     last_saves: tuple[int, int] = -1, -1
@@ -58,7 +58,7 @@ class Snapshot:
         self._findings: dict[tuple[object, ...], Finding] = {}
         #: Whether any call has written to something outside itself.
         self.has_effects = False
-        #: What a re-run starts from. It is made once a plan wants one.
+        #: What a re-run starts from. It is made only once a plan wants a re-run.
         self.state: ModuleState | None = None
 
     def is_current(self) -> bool:
@@ -106,7 +106,7 @@ class Steadiness:
 
 
 def flags_among(arguments: Any) -> tuple[object, ...] | None:
-    """What may switch a block to another branch.
+    """The arguments that may switch a block to another branch, with numbers as booleans.
 
     None if the block is given an object that it could change, such as a cache of keys.
     """
@@ -122,7 +122,7 @@ def flags_among(arguments: Any) -> tuple[object, ...] | None:
 
 
 def sample(weights: list[tuple[dict[str, Any], str]]) -> list[Tensor]:
-    """Evenly spaced elements of each, as bytes. That takes one kernel for each dtype."""
+    """Evenly spaced elements of each weight, as bytes. That takes one kernel for each dtype."""
     parts = collections.defaultdict(list)
     with private.no_dispatch(), private.no_autocast(), torch.no_grad():
         for table, name in weights:

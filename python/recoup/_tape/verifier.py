@@ -39,7 +39,7 @@ class _LateMismatch:
 
 
 class Verifier:
-    """The call owns it, and is passed to the methods that take checksums, to avoid a cycle."""
+    """Its call owns it. To avoid a cycle, methods that take checksums are passed the call."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Verifier:
         return True
 
     def _can_put_off(self, what: str) -> bool:
-        """Only after a comparison that is made at once can the block fall back, and go on."""
+        """Whether a comparison can wait. If it waits, a mismatch is too late for a fall-back."""
         history = self._history
         is_new = history.first_compared.setdefault(what, self._audits.steps) == self._audits.steps
         is_settled = not (is_new or history.is_suspect or self._audits.is_wary)
@@ -190,8 +190,8 @@ class Verifier:
         # With no checksums to compare, the error that led to this re-run stands.
         elif (can_wait or pairs) and all(self.compare(*pair, what, is_close) for pair in pairs):
             return saved
-        # Atomics add in another order each time. Changed state would give the same again, and a
-        # thread that draws from the same generator would leave that in another state.
+        # Atomics add in another order each time, so their re-runs also differ from each other.
+        # Changed state would give equal re-runs, and another thread's draws would show in `drawn`.
         attempts = _MOST_REPETITIONS if pairs and is_close() else 0
         while attempts and not history.is_unrepeatable:
             attempts -= 1
@@ -230,7 +230,10 @@ class _Results:
         return list(zip(self._checksums, found, strict=True))
 
     def closeness(self, results: list[Tensor]) -> Callable[[], bool]:
-        """What it returns may wait for the device, and does not keep `results` alive."""
+        """A test of whether `results` are close to forward's. It does not keep them alive.
+
+        Calling the test may wait for the device.
+        """
         if self._norms is None or len(results) != self._count:
             return lambda: False
         rows = [

@@ -26,7 +26,7 @@ class Holdings:
         self.lock = threading.RLock()
         #: The most that the device's tensors may take while state is made or updated.
         self.ceiling_bytes = 0
-        #: The least room below that since the latest pass began.
+        #: The least room below that ceiling since the latest pass began.
         self.slack_bytes = float("inf")
         #: The trained bytes of the largest block. About that much is worked on at a time.
         self.part_bytes = 0
@@ -35,9 +35,9 @@ class Holdings:
         #: The blocks' trained weights, which are not this class's to move, and their storages' ids.
         self.parameters: Sequence[Tensor] = ()
         self.weights: Collection[int] = ()
-        #: Those that a collective may still be using.
+        #: The ids of storages that a collective may still be using.
         self.busy: set[int] = set()
-        #: On the device, the oldest first.
+        #: The storages on the device, the oldest first.
         self._staying: _Storages = weakref.WeakValueDictionary()
         self._away: _Storages = weakref.WeakValueDictionary()
         #: The homes in a file that are resident, the least recently used first.
@@ -56,7 +56,7 @@ class Holdings:
         return key in self.weights or key in self._staying or key in self._away
 
     def movable_storage(self, tensor: object) -> UntypedStorage | None:
-        """That of a tensor on the device which has it all, unless that is a small vector."""
+        """The tensor's storage, if the tensor is on the device, fills it and is no small vector."""
         if not (isinstance(tensor, Tensor) and survey.is_ordinary(tensor)):
             return None
         storage = tensor.untyped_storage()
@@ -75,7 +75,7 @@ class Holdings:
         return found
 
     def adopt(self, tensors: Sequence[Tensor]) -> None:
-        """Follows them, even if they went home under earlier settings."""
+        """Follows the tensors, even if they went home under earlier settings."""
         self.follow(tensors)
         with self.lock:
             found = filter(writable_home, survey.storages_of(tensors))
@@ -97,7 +97,7 @@ class Holdings:
     def send(
         self, count: float, sparing: Sequence[UntypedStorage] = (), *, gradients_too: bool = True
     ) -> int:
-        """The oldest state, until that many bytes have left the device. Returns how many have.
+        """Sends the oldest state home until `count` bytes have left, and returns how many have.
 
         Gradients go last, since they would have to go again in each step.
         """
@@ -138,7 +138,7 @@ class Holdings:
             self._away[moving.storage_id(storage)] = storage
 
     def make_room(self, sparing: Sequence[UntypedStorage]) -> None:
-        """After an operation has made these. The next may make as much again."""
+        """After an operation has made `sparing`. The next operation may make as much again."""
         spare_bytes = sum(storage.nbytes() for storage in sparing)
         if self.device.is_host:
             spare_bytes += 2 * self.part_bytes  # For the homes that are loaded.
@@ -147,7 +147,7 @@ class Holdings:
         self.send(-slack_bytes, sparing)
 
     def bring_back(self, only: Collection[int] | None = None) -> None:
-        """If all of them fit."""
+        """Returns the storages that are away to the device, but only if all of them fit."""
         device = self.device
         away = {k: s for k, s in self._away.items() if only is None or k in only}
         count = sum(storage.nbytes() for storage in away.values())
@@ -167,7 +167,10 @@ class Holdings:
     # --- Homes in a file ---
 
     def load(self, used: dict[Home, bool], *, keeps_others: bool) -> None:
-        """Each with whether it is about to be written to. A drive's fault then is only an error."""
+        """Makes the homes resident. `used` says of each whether it is about to be written to.
+
+        A drive's fault raises an error here, whereas touching the page would kill the process.
+        """
         with self.lock:
             loaded = self._loaded
             was_written = {home: loaded.pop(home) for home in used if home in loaded}

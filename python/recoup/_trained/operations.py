@@ -84,7 +84,7 @@ class Watcher:
         return self._patches is not None
 
     def switch(self, on: bool) -> None:
-        """A thread is watched from its own call of this."""
+        """Starts or stops the watching. Each thread is watched only once it has called this."""
         self._patches = _watch_optimizers() if on else None
         (_watchers.add if on else _watchers.discard)(self)
         _engine.handle_outside(_handle if _watchers else None, drawing.for_retry)
@@ -167,7 +167,7 @@ class Watcher:
         return result
 
     def _hand_over(self, viewed: list[UntypedStorage], is_collective: bool) -> None:
-        """To an operation that writes to them, or that may go on after it has returned."""
+        """Before an operation that writes to the storages, or goes on after it has returned."""
         if self.gradients.are_leaving(viewed):
             with moving.unseen():
                 self.gradients.finish()

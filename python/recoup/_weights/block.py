@@ -84,7 +84,7 @@ class BlockWeights:
     # --- Asked by the tape ---
 
     def tensors(self) -> list[Tensor]:
-        """Those that are to be looked up at each use, like parameters."""
+        """The tensors that are to be looked up at each use, like parameters."""
         return [] if self.gatherers else [weight.tensor for weight in self._weights]
 
     def note_write(self, tensor: Tensor) -> None:
@@ -103,7 +103,7 @@ class BlockWeights:
             window.settle()
             window.turn_backward_to(None)
             forward_pass = forward_pass or self._graph_pass
-            if forward_pass != window.passes:  # One with an EMA swapped in may have come between.
+            if forward_pass != window.passes:  # A later pass may have had an EMA swapped in.
                 window.native.forget_earlier()
                 if self._changed_pass >= forward_pass or not self.is_unchanged():
                     self.follow_data(None)

@@ -20,7 +20,7 @@ from .survey import address
 _WORD_BYTES = 8
 #: Whole words, and enough of them for one row of `checksums.rows_of`.
 _ROW_BYTES = 512
-#: An address, and a number of bytes.
+#: A range of device memory: its address, and its number of bytes.
 Span = tuple[int, int]
 #: By the sizes of a block's spans: the latest checksums of the joined spans, and of each span.
 Memo = dict[tuple[int, ...], tuple[list[int], list[int]]]

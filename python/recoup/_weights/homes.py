@@ -98,7 +98,7 @@ class Home:
 
     @property
     def is_in_file(self) -> bool:
-        """In one that never changes, so that a write takes RAM."""
+        """Whether it maps a file that never changes, so that a write takes RAM."""
         return self.kind in (Kind.CHECKPOINT, Kind.DISK)
 
     @property
@@ -325,7 +325,7 @@ class Homes:
         if storage.nbytes() != count or is_exported(storage):
             return None
         source = storages.bytes_of(storage)
-        # A copy or a cast of the model has freed no RAM, and the program may have taken what was.
+        # Copying or casting the model frees no RAM, and the program may have taken what was freed.
         if self._folder is None and self._came_from_ram and not has_spare_ram(count):
             self._folder = folder_on_disk()
         if in_ram or self.ram_share is None:

@@ -111,7 +111,7 @@ class Moves:
             has_room = _fits(model, device, _FITTING_SHARE, trained_only=is_frozen)
         self._takes_trained = weights.trained_leave or not has_room
         if (is_frozen or self._takes_trained) and _away_bytes(model, device) and not weights:
-            # One that fits moves as ever. Its budget can still send weights home later.
+            # A model that fits moves as usual. Its budget can still send weights home later.
             is_wanted = self._is_asked and not device.is_integrated
             is_wanted |= weights.settings.weights == "stream"
             if is_wanted or not _fits(model, device, _FITTING_SHARE):

@@ -1,7 +1,8 @@
 """Lets the threads that an operator starts use the weights that it was given.
 
 Outside a weight's turn, an operator holds the lock `turns` while it runs. Its worker threads would
-wait for that lock for ever. So they join its use of the weight, and it ends only after they have.
+wait for that lock for ever. So they join the operator's use of the weight, which lasts until they
+have finished.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Collection, Iterator
 from .homes import Home
 
 _changed = threading.Condition()
-#: The homes of operators that are running, and whether a write to each would reach the home.
+#: The homes that running operators use, each with whether a worker thread may write to it.
 _offered: dict[Home, bool] = {}
 _joined: collections.Counter[Home] = collections.Counter()
 

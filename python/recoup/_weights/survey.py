@@ -25,9 +25,9 @@ class Frozen:
     """One frozen parameter, taken apart. All lists hold the model's own tensor objects."""
 
     parameter: nn.Parameter
-    #: Those with memory of their own: itself, or its codes and its scales.
+    #: The tensors with memory of their own: the parameter itself, or its codes and scales.
     tensors: list[Tensor] = field(default_factory=list)
-    #: Those that only view the memory of one of these, with that one.
+    #: Each tensor that only views the memory of one of `tensors`, paired with that one.
     views: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     wrappers: list[Tensor] = field(default_factory=list)
 
@@ -54,7 +54,10 @@ def awaits_quantising(parameter: Tensor) -> bool:
 
 
 def outline(model: nn.Module, trained: Collection[str]) -> Outline:
-    """Differs once a parameter has been added, replaced or unfrozen, or frozen unless `trained`."""
+    """A summary that changes when a parameter is added, replaced, unfrozen or frozen.
+
+    A parameter whose name is in `trained` counts as trained even while it is frozen.
+    """
     found: Outline = []
     modules, seen = [("", model)], {id(model)}
     with private.no_torch_function():
@@ -77,7 +80,7 @@ def survey(
     *,
     trained_too: bool = False,
 ) -> list[list[Frozen]]:
-    """For each block, without the tensors whose `id` is in `staying`."""
+    """Each block's frozen weights, without the tensors whose `id` is in `staying`."""
     with moving.unseen():
         found = [list(_frozen_in(block, trained_too)) for block in blocks]
         gone = _shared(model, blocks, found).union(staying)
@@ -121,7 +124,7 @@ def parts_of_parameter(parameter: Tensor, module: nn.Module) -> list[Tensor]:
 
 
 def all_parts(module: nn.Module) -> list[Tensor]:
-    """Of its parameters, frozen or not."""
+    """The tensors that the module's parameters are made of, frozen or not."""
     return [
         part
         for layer in module.modules()
@@ -132,7 +135,7 @@ def all_parts(module: nn.Module) -> list[Tensor]:
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
-    """Of those that are views of one storage, each storage once."""
+    """Each plain storage that the tensors view, once."""
     with private.no_torch_function():
         found = [t.untyped_storage() for t in tensors if _has_plain_storage(t)]
     return list({id(storage): storage for storage in found}.values())

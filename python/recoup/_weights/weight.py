@@ -31,7 +31,7 @@ class Weight:
         own = sum(self.storage in storages_of([t]) for t in self._family)
         #: Whether other tensors viewed it before it went home, and have yet to be found.
         self.has_unmarked_views = moving.viewer_count(self.storage) > own
-        #: Of its bytes in its latest turn. None before the first, and once its version has moved.
+        #: The checksum from its latest turn. None before the first, and once its version has moved.
         self.checksum: int | None = None
         #: It is written to in its block's turn, so it is state, which has to stay on the device.
         self.is_written = False

@@ -274,7 +274,7 @@ def _has_trained(parameter: nn.Parameter) -> bool:
 
 
 def _owners_of_unmanaged_blocks(model: nn.Module) -> list[nn.Module]:
-    """Those that train. Adapters may be kept apart, and only take the place of a `forward`."""
+    """Only the modules that train. Adapters may be kept apart, and only replace a `forward`."""
 
     def trains(block: nn.Module) -> bool:
         is_adapted = block.training and any("forward" in vars(part) for part in block.modules())
@@ -285,7 +285,7 @@ def _owners_of_unmanaged_blocks(model: nn.Module) -> list[nn.Module]:
         if trains(block.module) and takeover.owner_of([block.module]) is None:
             owner = discovery.owner_of_list(block.module, model)
             owners[id(owner)] = owner
-    # One that is never called only holds things, such as those adapters.
+    # A module that is never called is only a container, such as for those adapters.
     called = [owner for owner in owners.values() if type(owner).forward is not nn.Module.forward]
     inner = {id(part) for owner in called for part in owner.modules() if part is not owner}
     return [owner for owner in called if id(owner) not in inner]

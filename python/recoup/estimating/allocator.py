@@ -14,11 +14,11 @@ from .machines import Machine
 
 @dataclass(frozen=True)
 class Gaps:
-    """Shares of the memory that is free when a step begins."""
+    """What is lost to gaps, as shares of the memory that is free when a step begins."""
 
     #: The most that the leanest plan loses. A job fits only if it leaves that much.
     lean_share: float
-    #: What training usually measures under a plan that fills the device, and so keeps away from.
+    #: The usual loss under a plan that fills the device, for which training leaves room.
     settled_share: float
     warnings: tuple[str, ...] = ()
 

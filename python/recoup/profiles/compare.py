@@ -78,7 +78,7 @@ def outcome(profile: Profile, policy: Policy, budget: Budget, plan: Plan | None 
 
 
 def bounded_bytes(profile: Profile, plan: Plan, budget: Budget) -> int:
-    """The peak that a budget has to allow. One of what a step adds ends with backward."""
+    """The peak that a budget has to allow. A "+" budget covers only forward and backward."""
     return plan.peak_bytes if budget.kind == "extra" else _highest_bytes(profile, plan)
 
 

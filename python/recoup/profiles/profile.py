@@ -50,7 +50,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class Memory:
-    """What turns a budget into a limit on the step: one of all that is held, or of the extra."""
+    """What turns a total budget, or a "+" budget, into a limit on the step."""
 
     device_bytes: int
     #: Both at the step's start.
@@ -227,7 +227,7 @@ class Profile:
         return Plan(**plan)
 
     def count_untaped_calls(self) -> int:
-        """Those whose operations were not recorded, as their policy never recomputes."""
+        """The calls whose operations were not recorded, as their policy never recomputes."""
         untaped = [
             bool(graph["saves"]["value"]) and not graph["edges"] and not graph["flags"] & _COMPILED
             for graph in self.graphs

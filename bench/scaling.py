@@ -136,13 +136,17 @@ def irregular(_folder: str) -> None:
         budget_bytes = min(meter.measure(step_of(full, largest)).peak_bytes for _ in "12")
         model = build()
         handle = recoup.apply(model, budget=f"+{budget_bytes}B")
-        peak_bytes, replay_flops = 0, 0.0
+        peak_bytes, ours = 0, []
         for step in steps:
             peak_bytes = max(peak_bytes, meter.measure(step_of(model, step)).peak_bytes)
-            replay_flops += handle.stats().replay_flops
+            ours.append(handle.stats().replay_flops)
         handle.remove()
-        share = replay_flops / sum(full_flops[clip] for step in steps for clip in step)
-        print(f"{name:18}{share:.2f} of its FLOPs, {peak_bytes / budget_bytes:.2f} of its peak")
+        theirs = [sum(full_flops[clip] for clip in step) for step in steps]
+        print(
+            f"{name:18}{sum(ours) / sum(theirs):.2f} of its FLOPs "
+            f"({sum(ours[1:]) / sum(theirs[1:]):.2f} after the first step), "
+            f"{peak_bytes / budget_bytes:.2f} of its peak"
+        )
 
 
 def main() -> None:

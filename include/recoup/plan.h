@@ -177,6 +177,8 @@ typedef struct recoup_streaming {
     int32_t slots; /* 0 leaves it to the planner */
 } recoup_streaming;
 
+/* One slot computes while the other fills. A third evens out blocks of unlike speed. */
+#define RECOUP_DEFAULT_SLOTS 2
 #define RECOUP_MAX_SLOTS 8
 
 typedef struct recoup_request {

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 _Result = TypeVar("_Result")
+DEFAULT_SLOTS: int
 MARGINS: dict[str, float]
 RAM_SHARES: dict[str, float]
 

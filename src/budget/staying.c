@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "budget/margins.h"
+#include "recoup/plan.h"
 
 #include <stdlib.h>
 
@@ -35,7 +36,8 @@ void rc_replanning_end_step(rc_replanning *self) {
 
 double rc_staying_share(int64_t room_bytes, int64_t total_bytes, int64_t block_bytes) {
     if (room_bytes >= total_bytes) return 1;
-    return (double)RC_MAX(room_bytes - (RC_USUAL_SLOTS * block_bytes), 0) / RC_MAX(total_bytes, 1);
+    return (double)RC_MAX(room_bytes - (RECOUP_DEFAULT_SLOTS * block_bytes), 0) /
+           RC_MAX(total_bytes, 1);
 }
 
 bool rc_block_stays(double *credit_bytes, double share, int64_t block_bytes) {

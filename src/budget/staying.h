@@ -5,7 +5,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-enum { RC_USUAL_SLOTS = 2 };
 /* A step is planned as at most this many times the largest so far. */
 enum { RC_MOST_GROWTH = 1000 };
 

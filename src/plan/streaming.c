@@ -7,9 +7,6 @@
 #include "plan/price.h"
 #include "plan/search.h"
 
-/* One slot computes while the other fills. A third evens out blocks of unlike speed. */
-enum { USUAL_SLOTS = 2 };
-
 /* Other numbers of slots are tried only if compute waits for more than this share of the step, and
  * some block's fate is open: training gives weights that are all streamed the usual number. */
 #define NOTABLE_STALL 0.002
@@ -179,14 +176,15 @@ static size_t count_fitting(streamer *s, int32_t slots, int64_t need_bytes) {
 /* Each block that stays saves the same traffic, and costs the values more than the one before. So
  * the cost has one valley, and halving steps find it. */
 static recoup_status descend(streamer *s, size_t most) {
-    RC_TRY(try_choice(s, (choice){0, USUAL_SLOTS}, false));
-    if (most) RC_TRY(try_choice(s, (choice){most, USUAL_SLOTS}, false));
+    RC_TRY(try_choice(s, (choice){0, RECOUP_DEFAULT_SLOTS}, false));
+    if (most) RC_TRY(try_choice(s, (choice){most, RECOUP_DEFAULT_SLOTS}, false));
     for (size_t step = most; step > 1 && step * RESOLUTION > most;) {
         step = (step + 1) / 2;
         size_t from = RC_MIN(s->best_choice.staying, most);
-        if (from + step < most) RC_TRY(try_choice(s, (choice){from + step, USUAL_SLOTS}, false));
+        if (from + step < most)
+            RC_TRY(try_choice(s, (choice){from + step, RECOUP_DEFAULT_SLOTS}, false));
         if (from > step && s->best_choice.staying != from + step)
-            RC_TRY(try_choice(s, (choice){from - step, USUAL_SLOTS}, false));
+            RC_TRY(try_choice(s, (choice){from - step, RECOUP_DEFAULT_SLOTS}, false));
     }
     return RECOUP_OK;
 }
@@ -208,8 +206,8 @@ static bool has_planned_call(const recoup_profile *profile) {
 static recoup_status choose(streamer *s) {
     int64_t limit_bytes = s->request->limit_bytes;
     /* A fixed policy without a limit asks for no floor, so it gets the usual overlap. */
-    choice leanest = {0, limit_bytes || has_planned_call(s->profile) ? 1 : USUAL_SLOTS};
-    choice richest = {s->planned_count, limit_bytes ? USUAL_SLOTS : leanest.slots};
+    choice leanest = {0, limit_bytes || has_planned_call(s->profile) ? 1 : RECOUP_DEFAULT_SLOTS};
+    choice richest = {s->planned_count, limit_bytes ? RECOUP_DEFAULT_SLOTS : leanest.slots};
     int64_t richest_bytes = device_bytes(place(s, richest));
     if (richest_bytes < limit_bytes) {
         RC_TRY(try_choice(s, richest, false));
@@ -220,7 +218,7 @@ static recoup_status choose(streamer *s) {
     if (richest_bytes >= limit_bytes && richest_bytes < s->best->shown.peak_bytes)
         RC_TRY(try_choice(s, richest, true));
     if (s->best->shown.peak_bytes > limit_bytes) return RECOUP_OK;
-    size_t count = count_fitting(s, USUAL_SLOTS, s->least_value_bytes);
+    size_t count = count_fitting(s, RECOUP_DEFAULT_SLOTS, s->least_value_bytes);
     if (count) RC_TRY(descend(s, count - 1));
     /* With so little room, the values may have more use for it than a second slot has. */
     if (s->best_choice.staying == 0) RC_TRY(try_choice(s, leanest, false));
@@ -231,7 +229,7 @@ static recoup_status choose(streamer *s) {
         return RECOUP_OK;
     /* Where the link sets the pace, a block that stays may be worth more than a slot. */
     RC_TRY(fill_up(s, 1));
-    return fill_up(s, USUAL_SLOTS + 1);
+    return fill_up(s, RECOUP_DEFAULT_SLOTS + 1);
 }
 
 recoup_status rc_streaming_plan(const recoup_profile *profile, const recoup_request *request,

@@ -203,7 +203,7 @@ static recoup_status answer(inquiry *self) {
     /* The coming step has not been measured, so it gets all the room if it may need more. */
     set_present(self);
     if (judge(self, (int64_t)((double)floor_bytes * RC_PROJECTION_CAUTION))) return RECOUP_OK;
-    set_all(self, true, RC_USUAL_SLOTS);
+    set_all(self, true, RECOUP_DEFAULT_SLOTS);
     (void)judge(self, floor_bytes);
     return RECOUP_OK;
 }

@@ -1,8 +1,7 @@
 /* A window's slots and groups. graph/prefetch.c decides which group goes into which slot, and when.
  * The window learns the order of the groups for it, and makes the copies. */
+#include "recoup/plan.h"
 #include "store/fetch.h"
-
-enum { DEFAULT_SLOTS = 2 };
 
 /* As PyTorch's allocator aligns a tensor, so that cuBLAS chooses the same kernels. */
 enum { DEVICE_ALIGNMENT_BYTES = 512 };
@@ -237,7 +236,7 @@ recoup_status recoup_window_new(int device, const recoup_window_host *host,
     if (!host->claim) return rc_fail(RECOUP_INVALID, "a window needs a way to claim memory");
     recoup_window *made = NULL;
     if (!RC_NEW(made, 1)) return rc_no_memory();
-    made->prefetcher = (rc_prefetcher){.fill = fill, .slot_count = DEFAULT_SLOTS};
+    made->prefetcher = (rc_prefetcher){.fill = fill, .slot_count = RECOUP_DEFAULT_SLOTS};
     made->host = *host;
     made->process = rc_os_process();
     recoup_status status = rc_lane_open(&made->lane, "recoup-weights", device, &made->gauge);

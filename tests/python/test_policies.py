@@ -6,6 +6,8 @@ import pytest
 
 import recoup
 from recoup import compat
+from recoup._devices import folders
+from recoup._devices.device import Device
 from recoup.blocks import find_blocks
 from support import hazards, sweeps, zoo
 from support.training import Training, differences, plain_peak_bytes, plain_record, reused, train
@@ -139,6 +141,19 @@ def test_full_offload_leaves_the_callers_tensors_alone():
         block.register_forward_pre_hook(lambda _, args: inputs.append((args[0], args[0].clone())))
     model(hazards.sample()).sum().backward()
     assert [given.equal(original) for given, original in inputs] == [True] * 3
+
+
+@pytest.mark.cpu_only
+def test_offloading_policy_avoids_a_temporary_folder_in_memory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        folders, "_file_system", lambda p: "ext4" if p == str(tmp_path) else "tmpfs"
+    )
+    model, opened, tier = hazards.Net(), [], Device.tier
+    monkeypatch.setattr(Device, "tier", lambda *given: opened.append(given[1]) or tier(*given))
+    recoup.apply(model, policy="full_offload")
+    model(hazards.sample()).sum().backward()
+    assert opened == [str(tmp_path)]
 
 
 def test_checkpointing_type_is_text_and_an_unknown_one_lists_the_choices():

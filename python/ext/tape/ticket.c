@@ -416,7 +416,7 @@ static PyObject *find_tensor(Ticket *ticket) {
     if (tensor || !call->held_arguments || call->is_recording || ticket->leaf == RECOUP_NONE ||
         (PyErr_Occurred() && !PyErr_ExceptionMatches(TORCH(RecoupError))))
         return tensor;
-    return ticket->is_original ? remake_written(ticket) : remake(ticket);
+    return ticket->tensor ? remake_written(ticket) : remake(ticket);
 }
 
 static int put_back_from(Call *call, recoup_id first) {

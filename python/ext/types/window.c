@@ -262,7 +262,8 @@ int add_weight_types(PyObject *module) {
     if (add_simple_type(module, "recoup._engine.Window", sizeof(Window), window_new, window_dealloc,
                         of_window, &window_type) < 0 ||
         add_simple_type(module, "recoup._engine.Group", sizeof(Group), group_new, group_dealloc,
-                        of_group, &group_type) < 0)
+                        of_group, &group_type) < 0 ||
+        PyModule_AddIntConstant(module, "DEFAULT_SLOTS", RECOUP_DEFAULT_SLOTS) < 0)
         return -1;
     return add_home_types(module) < 0 ? -1 : add_weight_plan_functions(module);
 }

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from .. import _engine
 from .._devices.device import Device, Room, Tier
+from .._devices.folders import folder_on_disk
 from .._pytorch import cuda_graphs
 from .._ranks import ranks
 from ..errors import BudgetError
@@ -245,7 +246,7 @@ def _tiers_for(device: Device, settings: Settings) -> list[Tier]:
         tiers.append(device.tier(None, settings.host_budget))
     folder = settings.offload_dir
     if folder is None and offloads_always and device.is_host:
-        folder = tempfile.gettempdir()
+        folder = folder_on_disk() or tempfile.gettempdir()
     if folder is not None and settings.disk_budget != 0:
         tiers.append(device.tier(folder, settings.disk_budget))
     return tiers

@@ -24,7 +24,7 @@ from .survey import Frozen
 from .window import Window, window_on
 from .writable import WritableHomes
 
-DEFAULT_SLOTS = 2
+DEFAULT_SLOTS = _engine.DEFAULT_SLOTS
 
 _blocks: weakref.WeakValueDictionary[int, BlockWeights] = weakref.WeakValueDictionary()
 

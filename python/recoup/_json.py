@@ -31,7 +31,7 @@ _EXPECTED = {"str": "text", "bool": "true or false", "int": "a whole number", "f
 
 @contextlib.contextmanager
 def reading(path: str | os.PathLike[str], most_bytes: int) -> Iterator[dict[str, Any]]:
-    """The file's object. What is wrong with it, here or in the `with` block, names the file."""
+    """Yields the file's JSON object. Errors, here or in the `with` block, get the file's name."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             content = file.read(most_bytes + 1)

@@ -51,7 +51,7 @@ def find_blocks(model: nn.Module, blocks: Selector | None = None) -> list[FoundB
 
 
 def blocks_to_manage(model: nn.Module, blocks: Selector | None) -> list[FoundBlock]:
-    """There may be none in a model that can checkpoint, which shows only when it runs."""
+    """As `find_blocks`, but a model with custom modules may have none: it may call `checkpoint`."""
     if blocks is None and isinstance(model, nn.Module) and any(map(_has_own_code, model.modules())):
         return blocks_by_structure(model)
     return find_blocks(model, blocks)
@@ -68,10 +68,10 @@ def is_stage(module: nn.Module) -> bool:
 
 
 def convolutional_stages(model: nn.Module, blocks: list[FoundBlock]) -> list[nn.Module]:
-    """Rows of convolutional blocks, in a module that is written to checkpoint its parts.
+    """Stages of convolutional blocks, in a module that supports `gradient_checkpointing`.
 
     Such a block saves only a few times its input, so the inputs are a large part of the floor.
-    VAEs therefore checkpoint the row as well as the blocks in it.
+    VAEs therefore checkpoint the stage as well as the blocks in it.
     """
     ids = {id(block.module) for block in blocks}
 

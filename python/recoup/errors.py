@@ -8,7 +8,7 @@ class RecoupError(RuntimeError):
 
 
 class BudgetError(RecoupError):
-    """The budget is below the floor. `floor_bytes` is the least that works, in its own terms."""
+    """The budget is too small. `floor_bytes` is the least that works, counted as the budget is."""
 
     def __init__(self, message: str, floor_bytes: int) -> None:
         super().__init__(message)

@@ -130,7 +130,7 @@ def add_arguments(
     parser: argparse.ArgumentParser, *, prefixes: Sequence[str] = ("recoup-",)
 ) -> argparse.ArgumentParser:
     """Adds `--recoup-budget` and the other flags to `parser`, also spelled with underscores."""
-    # As in Python 3.14. Before that, "-2GiB" is taken for a flag, and its fault is never named.
+    # As in Python 3.14. Older argparse takes "-2GiB" for a flag, and gives a misleading error.
     parser._negative_number_matcher = re.compile(r"-\.?\d")
     group = parser.add_argument_group(
         "recoup", "Training memory. Each flag is also a variable, such as RECOUP_BUDGET."

@@ -133,7 +133,7 @@ def format_bytes(count: float) -> str:
 
 
 def round_up_as_shown(count: int) -> int:
-    """To the digits of `format_bytes`, so that a floor works when it is typed as a budget."""
+    """Rounds up to the digits of `format_bytes`, so that a printed floor works as a budget."""
     tenth_bytes: float = 1024 ** min(max(count.bit_length() - 1, 0) // 10, 4) / 10
     return math.ceil(math.ceil(count / tenth_bytes) * tenth_bytes)
 

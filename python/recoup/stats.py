@@ -35,13 +35,13 @@ class Stats:
     blocks: tuple[BlockStats, ...]
     #: From the start of forward to the end of backward, by the host's clock.
     step_seconds: float
-    #: Of matrix products, attention and convolutions.
+    #: Counts only matrix products, attention and convolutions.
     replay_flops: float
     #: Calls of blocks whose Python was run again in backward.
     rerun_calls: int
     #: How many steps have finished, this one included.
     steps: int
-    #: How many of those were measured to pass the budget.
+    #: How many of those steps were measured to exceed the budget.
     steps_over_budget: int = 0
     #: Weights that were brought to the device.
     streamed_bytes: int = 0

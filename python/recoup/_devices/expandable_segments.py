@@ -1,8 +1,8 @@
 """Turns on PyTorch's expandable segments, without which a step that fills the card may not fit.
 
-The allocator cannot give back an ordinary segment that is partly in use, and a step loses GiB in
-that way. Of an expandable segment it can give back every free page. Nothing tells beforehand how
-much a first step will take, so they are on from then until the last handle is removed.
+The allocator cannot release an ordinary segment that is partly in use, which can waste GiB. It can
+release every free page of an expandable segment. The size of the first step is not known
+beforehand, so expandable segments are on from that step until the last handle is removed.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from . import wddm
 #: The first is read by every release, and the second by new ones.
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ON, _OFF = "expandable_segments:True", "expandable_segments:False"
-#: Unlike any text that a user would give, so that a later setting of theirs is told from it.
+#: Doubled, so that recoup can tell its own setting from any that the user makes later.
 _ON_BY_RECOUP = f"{_ON},{_ON}"
-#: They grow by pages of 20 MiB. In less room, the pages' unused ends cost more than gaps would.
+#: Segments grow by 20 MiB pages. With less free memory, unused page ends cost more than they save.
 LEAST_ROOM_BYTES = 2**30
-#: They need the driver's virtual memory management (attribute 102), which virtual GPUs may lack.
+#: Expandable segments need virtual memory management (attribute 102), which virtual GPUs may lack.
 _LACKS_SUPPORT = 3
 _ASK_DRIVER = f"""
 import ctypes, sys
@@ -43,10 +43,10 @@ _users: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def acquire(user: object, free_bytes: Callable[[], int]) -> None:
-    """Before a step. Any setting of the allocator that the user has made prevails.
+    """Turns expandable segments on before a step, unless the user has configured the allocator.
 
     What was allocated earlier stays in ordinary segments, and so can still be sent to other
-    processes, which for expandable ones needs a system call that containers often forbid.
+    processes. Sending an expandable segment needs a system call that containers often forbid.
     """
     if user in _users:
         return
@@ -65,7 +65,7 @@ def release(user: object) -> None:
 
 
 def would_be_on() -> bool:
-    """In a step under recoup on this machine. One without a GPU stands for one that has them."""
+    """Whether a step here would use expandable segments. With no GPU to ask, assumes support."""
     if sys.platform == "win32":  # There PyTorch 2.14 ignores the setting, with a warning.
         return False
     settings = _users_settings()
@@ -111,7 +111,7 @@ def _are_supported() -> bool | None:
 
 @functools.cache
 def _ask_driver(driver: str) -> bool | None:
-    """In a process of its own, so that this one can still fork, or choose its devices."""
+    """Asks in a subprocess, so that this process can still fork, or choose its devices."""
     command = [sys.executable, "-I", "-S", "-c", _ASK_DRIVER, driver]
     try:
         status = subprocess.run(command, capture_output=True, check=False).returncode

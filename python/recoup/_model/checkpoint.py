@@ -37,7 +37,7 @@ class _Unowned(Functions):
 
 
 class _Nests(Functions):
-    """Functions with checkpoints inside. Under "full" those would all be rebuilt at once."""
+    """Functions with checkpoints inside, which policy="full" would rebuild all at once."""
 
     def __init__(self) -> None:
         super().__init__(ManagedModel(Settings.parse(budget="min"), [], None))

@@ -17,8 +17,8 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 def model_around(part: nn.Module) -> nn.Module:
     """The model whose forward `part` is about to run in, or else the owner of its list.
 
-    A pipeline or a training harness may hold the model, with text encoders and VAEs beside it. It
-    counts only if it calls the model as a module.
+    A pipeline or a training harness may hold the model, with text encoders and VAEs beside it.
+    Such a holder counts as the model only if the holder's own forward is running.
     """
     parents, running = _parents(), {id(unwrap(module)) for module in modules_in_forward()}
     if id(part) not in parents and id(part) not in running and isinstance(part, _LISTS):
@@ -66,14 +66,14 @@ def outermost_modules() -> list[nn.Module]:
 
 
 def _belongs_to(module: nn.Module, holder: nn.Module, parents: dict[int, list[nn.Module]]) -> bool:
-    """Whether it is no model of its own, whoever calls it."""
+    """Whether `module` is just a part of `holder`, even if `holder` is not running."""
     if isinstance(holder, _LISTS):
         return id(holder) in parents
     return isinstance(module, (nn.ModuleList, nn.ModuleDict)) or unwrap(holder) is not holder
 
 
 def _borrows(module: nn.Module, parents: dict[int, list[nn.Module]]) -> bool:
-    """Whether it is in no model, and all that it holds is part of a model that calls it."""
+    """Whether `module` has no parent or weights, and its children belong to its callers."""
     if id(module) in parents or isinstance(module, _LISTS) or _has_own_weights(module):
         return False
     running = modules_in_forward()
@@ -97,6 +97,6 @@ def _parents() -> dict[int, list[nn.Module]]:
 
 
 def _all_modules() -> list[nn.Module]:
-    """Without those that are still being built."""
+    """Every module in the process, except any whose `nn.Module.__init__` has not run yet."""
     found = (value for value in gc.get_objects() if issubclass(type(value), nn.Module))
     return [module for module in found if hasattr(module, "_modules")]

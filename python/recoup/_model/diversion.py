@@ -43,7 +43,7 @@ class Diversion:
 
     def follow_imports(self) -> None:
         for name, (needed, divert) in self._waiting.copy().items():
-            # It may be in the midst of its own import.
+            # The library may be only partly imported.
             is_ready = hasattr(sys.modules.get(name), needed)
             if is_ready and self._waiting.pop(name, None) is not None:
                 divert(self._patches, sys.modules[name], self._take)
@@ -101,7 +101,7 @@ def _from_deepspeed(
 ) -> Any:
     settings = original.__globals__
     floats = [a for a in (*args, *kwargs.values()) if _is_floating(a)]
-    # It spreads the inputs over the ranks, or gathers them on the accelerator.
+    # DeepSpeed would partition the inputs over the ranks, or move them to the accelerator.
     if settings["PARTITION_ACTIVATIONS"] or len({tensor.device for tensor in floats}) > 1:
         return original(function, *args, **kwargs)
     result = take(
@@ -139,6 +139,6 @@ def _redirect(function: Any, handler: Function, take: Take) -> Undo:
 
 @private.eager
 def _redirected(*args: Any, _recoup: Any, **kwargs: Any) -> Any:
-    """It runs with the other function's globals, so all that it needs is in its default."""
+    """Runs with the patched function's globals, so all it needs comes in `_recoup`'s default."""
     handler, take, original = _recoup
     return handler(take, original, *args, **kwargs)

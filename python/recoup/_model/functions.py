@@ -27,13 +27,13 @@ _MOST_BLOCKS = 4096
 
 
 class Role(enum.Enum):
-    #: It is recorded, but becomes a shell as soon as a block begins inside it.
+    #: The function is recorded as a block, but becomes a SHELL once a block begins inside it.
     UNKNOWN = enum.auto()
-    #: It is just called, and the blocks inside it are recorded.
+    #: The function is just called, and the blocks inside it are recorded.
     SHELL = enum.auto()
-    #: It is one block with all that is inside, so that no more than its inputs has to be kept.
+    #: The function and its inner blocks are one block, so only its inputs have to be kept.
     WHOLE = enum.auto()
-    #: Its library keeps it, since neither way is as lean.
+    #: The library's own checkpoint runs the function, since SHELL and WHOLE take more memory.
     LEFT = enum.auto()
 
 
@@ -49,7 +49,7 @@ class Functions:
     ) -> None:
         """`is_selected` says that the user chose the blocks, so the rest is not for recoup."""
         self.managed = managed
-        #: Whether any has been called.
+        #: Whether the model has called any checkpointed function.
         self.is_used = False
         self._model = weakref.ref(model) if model is not None else lambda: None
         self._weights = weights
@@ -64,7 +64,7 @@ class Functions:
         self._shared_count = 0
 
     def forget_roles(self) -> None:
-        """They depend on which blocks are managed."""
+        """Roles depend on which blocks are managed."""
         self._roles.clear()
 
     def owns(self, module: nn.Module) -> bool:
@@ -91,7 +91,7 @@ class Functions:
 
     @private.untraced
     def block_for_stage(self, stage: nn.Module, arguments: Arguments) -> Block | None:
-        """It is one block where the inputs of those in it have nowhere else to go."""
+        """One block for the whole stage, if no tier can take the inputs of its inner blocks."""
         if not is_recordable() or is_inside_block():
             return None
         device = _device_of(arguments, stage)
@@ -100,7 +100,7 @@ class Functions:
         return self._block_for(Callee(stage, ()))
 
     def whole_block_for(self, callee: Callee) -> Block:
-        """One that does not give way to the blocks inside it."""
+        """A block that stays one block, even when other blocks begin inside it."""
         self.is_used = True
         block = self._block_for(callee)
         block.gives_way = block.holds_blocks = False
@@ -156,7 +156,7 @@ class Functions:
     def _rerun(
         self, kind: object, region: Region, body: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """A re-run rebuilds all at once what the library's nested checkpoints rebuild in turn."""
+        """Leaves nested checkpoints to their library from now on: a re-run rebuilds all at once."""
         if region.checkpoint_count > 1 and self.managed.settings.policy == "auto":
             self._roles[kind] = Role.LEFT
         return body(*args, **kwargs)
@@ -192,8 +192,8 @@ class Functions:
     def _joins(self, module: nn.Module | None) -> bool:
         """Whether the blocks in `module` may share a tape.
 
-        A fixed policy says what each of them does. Weights that are gathered or streamed are there
-        for one block at a time. Compiled blocks could only be re-run, and then all at once.
+        Not under a fixed policy, which applies to each block. Not if weights are gathered or
+        streamed, one block at a time. Not if blocks are compiled: all would be re-run at once.
         """
         managed = self.managed
         if managed.settings.policy != "auto" or self._is_selected:
@@ -203,7 +203,7 @@ class Functions:
         return not (is_compiled or managed.weights or NestedUnits(module))
 
     def _module_of(self, callee: Callee) -> nn.Module | None:
-        """The one whose state the function works with."""
+        """The module whose weights and buffers the function uses."""
         model = self._model()
         if model is None:
             return next(iter(callee.modules), None)
@@ -218,7 +218,7 @@ class Functions:
         return self._holders[module]
 
     def _kind_of(self, callee: Callee) -> object:
-        """What one call has shown is taken to hold for the same code around a module like it."""
+        """The key of a role. Calls of the same code on similar modules share one role."""
         module = self._module_of(callee)
         has_blocks = module is not None and self._has_blocks(module)
         means = self.managed.weights, self._has_tiers()

@@ -60,7 +60,7 @@ class BlockSite:
         self._block: Block | None = block
         self._module = module
         self._slot = slot
-        #: The last runs the block. The others have been wrapped or replaced, and pass calls on.
+        #: The last patch runs the block. Earlier ones were wrapped or replaced, and pass calls on.
         self._patches: list[Patch] = []
         self._compiled = False
         self.refresh()
@@ -78,7 +78,7 @@ class BlockSite:
         if self._patches and self._patches[-1].in_place:
             self._patches.pop().undo()
         if any(patch.value is found for patch in self._patches):
-            while self._patches[-1].value is not found:  # They went with what they lay on.
+            while self._patches[-1].value is not found:  # Dropped when `found` was restored.
                 self._patches.pop().undo()
         else:
             self._patches.append(self._add(holder, name))
@@ -91,7 +91,7 @@ class BlockSite:
             self._patches.pop().undo()
 
     def give_way_to(self, managed: set[int]) -> None:
-        """A fixed policy rebuilds a block all at once, so finer blocks that fill it take less."""
+        """Defers to inner blocks if all are managed: a fixed policy rebuilds a block at once."""
         if self._block is not None:
             self._block.holds_blocks = _is_filled_by(self._module, managed)
 
@@ -145,7 +145,7 @@ class ModelSite:
             BlockSite(block, found.module, slots.get(id(found.module)))
             for block, found in zip(made, blocks, strict=True)
         ]
-        # The first includes hooks, such as FSDP's; the second serves callers that skip them.
+        # `_call_impl` includes hooks, such as FSDP's. `forward` serves callers that skip hooks.
         self._patches = [
             patch_method(model, name, self._run) for name in (private.CALL_WITH_HOOKS, "forward")
         ]
@@ -227,7 +227,7 @@ class ModelSite:
             forward.functions = outer
             managed.depth -= 1
             device.models_in_forward -= 1
-            if not device.models_in_forward:  # The end of a managed part is not the end of it all.
+            if not device.models_in_forward:  # An outer managed model may still be in forward.
                 managed.end_forward(device)
 
     @private.eager

@@ -118,7 +118,7 @@ class _Patches:
     def _prepare_script(self) -> nn.Module | None:
         """TorchScript needs the source of each `forward`, so it gets modules without patches.
 
-        Not where it scripts a parent, in which it would put the copy in the module's place.
+        If a parent is being scripted, returns the module itself: a copy would replace the child.
         """
         return _shallow_tree(self._module()) if private.is_scripting_root() else self._module()
 

@@ -2,7 +2,7 @@
 
 That checkpoint is a single node of the graph. So the gradients of an input are summed within it
 before they meet those from outside, an output that nothing used gets zeros and not None, and only
-tensors that are returned directly can be differentiated. Two empty nodes do the same.
+tensors that are returned directly can be differentiated. Two identity nodes reproduce all that.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .._pytorch.trees import Arguments
 
 
 def has_gradients(arguments: Arguments) -> bool:
-    """If not, the checkpoint cuts the graph, and weights inside it get none either."""
+    """Whether any input requires grad. If none does, the weights inside get no gradient either."""
     return any(map(_needs_gradient, (*arguments[0], *arguments[1].values())))
 
 
@@ -76,7 +76,7 @@ def _cut_off(item: Any) -> Any:
 
 
 def _strides_of_gradient(tensor: Tensor) -> tuple[int, ...] | None:
-    """Those of a leaf's `grad`: its own if it is dense, or else contiguous ones."""
+    """The strides that `tensor.grad` would have: the tensor's if dense, else () for contiguous."""
     if type(tensor) is not Tensor or not storages.is_strided(tensor):
         return None
     expected = 1
@@ -88,7 +88,7 @@ def _strides_of_gradient(tensor: Tensor) -> tuple[int, ...] | None:
 
 
 def _laid_out(gradient: Tensor | None, strides: tuple[int, ...] | None) -> Tensor | None:
-    """The layout decides the order of later sums."""
+    """Gives `gradient` these strides, because the layout decides the order of later sums."""
     if gradient is None or strides is None or gradient.layout != torch.strided:
         return gradient
     if not strides:

@@ -36,7 +36,7 @@ class Contexts:
     def __init__(self, context_fn: ContextFunction | None) -> None:
         self._context_fn = context_fn
         self._pair = None if context_fn is None else context_fn()
-        # Such a pair is a plan of its own, and would hold tensors that the budget knows nothing of.
+        # Selective checkpointing's contexts would cache tensors outside the budget, so drop them.
         if self._pair is not None and checkpointing.is_selective(self._pair[0]):
             self._context_fn = self._pair = None
         self._unused = [] if self._pair is None else [self._pair[1]]

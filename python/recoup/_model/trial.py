@@ -53,7 +53,7 @@ def _wrapping_nested(wrap: _Wrap) -> Iterator[None]:
 
 
 def with_effects_once(request: Request) -> Function:
-    """For a library's checkpoint in a run whose buffers have so far been plain training's."""
+    """Wraps the function so that re-running it in backward leaves small buffers unchanged."""
     function = request.function
     modules = Callee(function, request.arguments[0]).modules
 
@@ -67,7 +67,7 @@ def with_effects_once(request: Request) -> Function:
 
 
 class Trials:
-    """Those of one model, by the kind of call."""
+    """One model's trials, one for each kind of call."""
 
     def __init__(self, audits: Audits) -> None:
         self.audits = audits
@@ -99,8 +99,9 @@ class Trials:
     def note_weights(self, trial: Trial, nodes: list[Any]) -> None:
         """`nodes` accumulate the gradients of the weights that one second pass has used.
 
-        Each such checkpoint adds to a gradient by itself, and a graph that was taken over only
-        once. That rounds differently, and DDP's `static_graph` counts on the number.
+        Each reentrant checkpoint accumulates into a shared weight's gradient separately, while a
+        single graph accumulates once. That rounds differently, and DDP's `static_graph` relies on
+        the number of accumulations.
         """
         for node in nodes:
             earlier = self._users.get(id(node.variable))
@@ -114,7 +115,7 @@ class Trials:
             self._effects.append((trial, before))
 
     def _end_backward(self) -> None:
-        """All of the model's buffers are plain training's, or else all are the library's."""
+        """Undoes the buffer updates of all second passes or of none, so that buffers agree."""
         effects, self._effects = self._effects, []
         is_left = any(trial.has_failed for trial in self._trials.values())
         for trial, before in reversed(effects):
@@ -126,7 +127,7 @@ class Trials:
 
 
 class Trial:
-    """Of one kind of call."""
+    """Decides whether recoup may take over one kind of reentrant checkpoint call."""
 
     def __init__(self, name: str, trials: Trials) -> None:
         self._name = name
@@ -146,7 +147,7 @@ class Trial:
 
     @private.eager
     def take_over(self, run: Callable[[], Any], arguments: Arguments) -> Any:
-        """A Function that the trial did not see may still send later calls back to the library."""
+        """Calls `run`. The trial still fails if a Function keeps large tensors on `ctx`."""
         before_bytes, result = current.ctx_bytes, run()
         if hidden_bytes := current.ctx_bytes - before_bytes:
             self.fail(objection_to_hiding(hidden_bytes, trees.tensors_in(arguments, [])))

@@ -17,7 +17,7 @@ def read() -> str:
 
 
 def write(settings: str) -> None:
-    """It holds for memory that is taken from the driver from now on."""
+    """The settings apply to memory that is taken from the driver from now on."""
     if hasattr(_C, "_accelerator_setAllocatorSettings"):
         _C._accelerator_setAllocatorSettings(settings)
     else:

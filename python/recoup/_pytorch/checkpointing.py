@@ -21,7 +21,7 @@ from .patches import Patches
 _TARGET = "__dynamo_disable"
 _wrap_as_checkpoint_is: Callable[..., Any] = vars(torch)["_disable_dynamo"]
 _SAVE_ON_CPU = "save_on_cpu.__init__."
-#: PyTorch tells since 2.8.
+#: Returns the innermost saved-tensor hooks. Always None before PyTorch 2.8.
 _top_hooks: Callable[[bool], Any] = getattr(
     torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None
 )
@@ -67,7 +67,7 @@ torchs_checkpoint: Callable[..., Any] = _wrap_as_checkpoint_is(
 
 
 def modules_in_forward() -> list[nn.Module]:
-    """Those that this thread is calling, the innermost first."""
+    """The modules that this thread is calling, the innermost first."""
     code, found = inspect.unwrap(nn.Module._call_impl).__code__, []
     frame = inspect.currentframe()
     while frame is not None:
@@ -93,7 +93,7 @@ def saves_on_cpu() -> bool:
 
 @contextlib.contextmanager
 def without_hooks(is_chosen: Callable[[object], bool]) -> Iterator[None]:
-    """Saved tensors go to the hooks that were there before those whose `pack` is chosen."""
+    """Pops the innermost saved-tensor hooks for as long as `is_chosen(pack_hook)`, until exit."""
     lifted = []
     try:
         while (hooks := _top_hooks(True)) is not None and is_chosen(hooks[0]):
@@ -106,13 +106,13 @@ def without_hooks(is_chosen: Callable[[object], bool]) -> Iterator[None]:
 
 
 def packs_with(hook: object) -> bool:
-    """Whether that is the innermost hook for saved tensors. Before PyTorch 2.8 nobody can tell."""
+    """Whether `hook` is the innermost pack hook. Always False before PyTorch 2.8."""
     hooks = _top_hooks(True)
     return hooks is not None and bool(hooks[0] == hook)
 
 
 def _saves_itself(tensor: torch.Tensor) -> bool:
-    """Whether the operation that made it needs it for backward, as `relu` does."""
+    """Whether the operation that made `tensor` saves its result for backward, as `relu` does."""
     return hasattr(type(tensor.grad_fn), "_raw_saved_result")
 
 
@@ -129,7 +129,7 @@ def _cloning(result: Any, chosen: list[torch.Tensor]) -> Any:
 
 
 def writable(result: Any) -> Any:
-    """The caller may write to what a checkpoint returns, since PyTorch saves none of it.
+    """Clones results that their operation saved, since a checkpoint's caller may write to them.
 
     This is for a function on a tape, whose operations must not depend on what the plan holds.
     """
@@ -137,7 +137,10 @@ def writable(result: Any) -> Any:
 
 
 def unshared(result: Any, arguments: trees.Arguments) -> Any:
-    """As `writable`, whatever has saved the result. Cloning an argument would regroup its sums."""
+    """As `writable`, but clones every result that shares its storage with another tensor.
+
+    Arguments are not cloned, since that would change the order in which their gradients are summed.
+    """
     given = set(map(id, trees.tensors_in(arguments, [])))
     made = [tensor for tensor in trees.tensors_in(result, []) if id(tensor) not in given]
     return _cloning(result, list(filter(_is_shared, made)))

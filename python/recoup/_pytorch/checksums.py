@@ -2,7 +2,7 @@
 
 The bytes are read once, as rows of 64-bit words, and each column is summed. A row's length is a
 prime that divides no dimension of the tensor, so a word that moves lands in another column.
-That takes one kernel. Two more shrink the sums to one word, where a step holds thousands of them.
+That takes one kernel. `checksum` uses two more to shrink the sums to one word, to save memory.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _LEAST_ALLOCATION_BYTES = 512
 
 @functools.cache
 def multipliers(device: torch.device) -> Tensor:
-    """Enough for both halves of each column's sum."""
+    """Fixed random odd multipliers, enough for both 32-bit halves of each column's sum."""
     generator = torch.Generator().manual_seed(0)
     with private.no_dispatch(), torch.inference_mode(False):
         drawn = torch.empty(4 * _LONG_ROWS.stop, dtype=torch.int64, device="cpu")
@@ -66,7 +66,7 @@ def column_sums(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
 
 
 def checksum(storage: torch.UntypedStorage, start: int, end: int) -> Tensor:
-    """One that fits the least allocation. Each half of each sum gets a random multiplier."""
+    """A checksum of at most 512 bytes. Longer column sums are hashed into one word."""
     sums = column_sums(storage, start, end)
     if sums.nbytes <= _LEAST_ALLOCATION_BYTES:
         return sums

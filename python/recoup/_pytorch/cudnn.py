@@ -25,7 +25,7 @@ def out_of_memory_count(device: torch.device) -> int:
 
 
 def watched(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For a convolution, forward or backward, whose first argument is a tensor."""
+    """Wraps a convolution kernel, forward or backward, whose first argument is a tensor."""
 
     @private.untraced
     def convolve(first: Tensor, /, *args: Any, **kwargs: Any) -> Any:

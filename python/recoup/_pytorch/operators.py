@@ -162,7 +162,8 @@ _REPEATABLE = (
 _COLLECTIVE_NAMESPACES = frozenset(
     {"c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor"}
 )
-# Indexing is tagged as dynamic for the sake of boolean masks, which sizes alone give away.
+# What runs after these may depend on the data. Indexing is left out, though PyTorch tags it as
+# dynamic: only a boolean mask makes it so, and that shows in the result's size.
 _DYNAMIC = aten("nonzero masked_select _local_scalar_dense _unique2 unique_dim unique_consecutive")
 
 _declared: set[str] = set()
@@ -173,7 +174,7 @@ def declare_repeatable(operator: object) -> None:
 
     `operator` is one from `torch.ops`, the result of `torch.library.custom_op`, or a name such as
     `"my_library::fused_norm"`. It must write only what its schema declares, draw only from
-    PyTorch's generator, and give the same bits for the same inputs. The audit still tries it.
+    PyTorch's generator, and give the same bits for the same inputs. Replays are still verified.
     """
     name = operator if isinstance(operator, str) else private.operator_name(operator)
     if name is None or not re.fullmatch(r"\w+::\w+", name):
@@ -196,7 +197,7 @@ def _kernel(operator: Any) -> Callable[..., Any]:
 
 @private.untraced
 def describe(operator: Any) -> Description:
-    """`operator` may be the dispatcher's name for one, or describe itself."""
+    """`operator` is an overload, the dispatcher's name for an overload, or a `Description`."""
     if isinstance(operator, Description):
         return operator
     if isinstance(operator, str):
@@ -247,7 +248,7 @@ def arguments_by_name(
 
 @functools.cache
 def takes_generator(operator: Any) -> bool:
-    """Only PyTorch's own count, since another's may draw from elsewhere too."""
+    """Only for aten operators, since a custom operator may draw from other sources too."""
     parameters = private.schema(operator).arguments
     return operator.namespace == "aten" and any(
         p.name == "generator" and p.kwarg_only for p in parameters

@@ -28,7 +28,7 @@ _OWN_HOOK = "_recoup_hook"
 
 
 def cuda_stream() -> Callable[[int], int]:
-    """What gives the handle of this thread's stream on a GPU. In backward that is forward's."""
+    """A function from GPU index to the current raw stream. Backward runs on forward's stream."""
     found: Callable[[int], int] = _C._cuda_getCurrentRawStream
     return found
 
@@ -50,7 +50,7 @@ _NO_DISPATCH = _C._disabled_torch_dispatch_impl
 
 
 def _read_use_count(storage: int) -> int:
-    """CPU builds of 2.6 do not export it. There it follows the pointer to the virtual table.
+    """Reads the count that follows the vtable pointer, since CPU builds of 2.6 have no getter.
 
     selftest.py checks that before anything relies on it.
     """
@@ -61,7 +61,7 @@ storage_use_count: Callable[[int], int] = getattr(_C, "_storage_Use_Count", _rea
 
 
 def tensor_count(storage: torch.UntypedStorage) -> int:
-    """How many tensors view it. Its Python object holds a reference too."""
+    """How many tensors view the storage. Its Python object holds one more reference."""
     return storage_use_count(storage._cdata) - 1
 
 
@@ -80,7 +80,7 @@ def is_stand_in(kind: type) -> bool:
 
 def inner_tensors(tensor: Any) -> tuple[list[str], Any] | None:
     """The attributes that a wrapper subclass keeps its tensors in, and what else rebuilds it."""
-    if tensor.is_nested:  # Its shape goes by the identity of its tensor of offsets.
+    if tensor.is_nested:  # Its shape depends on the identity of its offsets tensor.
         return None
     if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
         return None
@@ -123,7 +123,7 @@ HAS_FUSED_RMS_NORM = hasattr(torch.ops.aten, "_fused_rms_norm_backward")
 
 @functools.cache
 def cuda_autocast_operators() -> frozenset[str]:
-    """Those of aten, without namespace or overload. Builds without CUDA have them too."""
+    """The aten operators that CUDA autocast handles, by bare name. Works without CUDA too."""
     names = _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     return frozenset(name[6:].partition(".")[0] for name in names if name.startswith("aten::"))
 
@@ -134,7 +134,7 @@ def is_inside_operator() -> bool:
 
 
 def has_function_modes() -> bool:
-    """Other than the one behind `torch.set_default_device`, which outlasts a step."""
+    """Whether a torch function mode is active, other than `torch.set_default_device`'s."""
     return bool(_C._len_torch_function_stack()) and any(
         type(mode).__name__ != "DeviceContext"
         for mode in torch.overrides._get_current_function_mode_stack()
@@ -150,8 +150,10 @@ def default_device() -> torch.device | None:
 
 
 def without_modes_guards(operator: Any) -> tuple[Any, Any, Any]:
-    """A mode switches off keys that kernels count on: those that resolve lazy conjugation and
-    negation, and, in a foreach operator, the one that moves versions on."""
+    """Guards that turn back on the dispatch keys that a mode turns off and kernels rely on.
+
+    The keys resolve lazy conjugation and negation, and bump versions in a foreach operator.
+    """
     guard, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
     is_foreach = operator.__name__.startswith("_foreach_")
     last = guard(VIEW_KEY, False) if is_foreach else contextlib.nullcontext()
@@ -222,7 +224,7 @@ allows_saved_hooks: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_en
 
 
 apply_function: Callable[..., Any] = vars(_C._FunctionBase)["apply"]
-#: Where each call of `Function.apply` can be met. Written in Python, it passes them on to its base.
+#: The class to patch to see every `Function.apply`. If `apply` is Python, that is the base class.
 FUNCTION_BASE: Any = torch.autograd.Function
 if vars(FUNCTION_BASE)["apply"] is not apply_function:
     FUNCTION_BASE = torch.autograd.function._SingleLevelFunction
@@ -230,7 +232,7 @@ if vars(FUNCTION_BASE)["apply"] is not apply_function:
 
 @contextlib.contextmanager
 def above_autograd() -> Iterator[None]:
-    """Undoes what a replay runs under, for Python that was called from a block."""
+    """Turns autograd and `__torch_function__` back on, for Python that a replay calls."""
     with (
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False),
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradOther, False),
@@ -259,7 +261,7 @@ _VMAP_MODE = _C._dispatch_key_parse("VmapMode")
 
 
 def guards_against_vmap() -> tuple[Callable[[], Any], ...]:
-    """A backward of batched gradients runs under one, which refuses random operators."""
+    """Guards that turn vmap off. Batched backward runs under vmap, which refuses random ops."""
     if _C._are_functorch_transforms_active():
         return (_C._DisableFuncTorch,)
     if _C._dispatch_tls_is_dispatch_key_included(_VMAP_MODE):
@@ -292,7 +294,7 @@ Setting = tuple[Callable[[], Any], Callable[[Any], None]]
 
 
 def _flags(flags: str) -> list[Setting]:
-    """Those that this release has."""
+    """The getter and setter of each of these flags that this release has."""
     return [
         (getattr(_C, getter), _spreading(getattr(_C, setter)))
         for getter, setter in names.accessors(flags)
@@ -328,7 +330,7 @@ def kernel_settings(device_type: str) -> Sequence[Setting]:
 
 #: They choose the operators behind `scaled_dot_product_attention`, so only Python depends on them.
 ATTENTION_SETTINGS: Sequence[Setting] = _flags(names.ATTENTION_FLAGS)
-#: The first attention of a process changes it, on the GPUs for which PyTorch prefers cuDNN.
+#: The priority of attention's backends. A process's first attention may reorder it for cuDNN.
 ATTENTION_ORDER: Sequence[Setting] = _flags(names.ATTENTION_ORDER_FLAGS)
 
 # --- torch.compile -------------------------------------------------------------------------------
@@ -347,7 +349,7 @@ _WHY_NOT_TRACED = (
 )
 
 
-#: Returns this thread's. Its `compile_context` is set while torch.compile is tracing or compiling.
+#: Returns dynamo's thread-local state, whose `compile_context` is set while tracing or compiling.
 compiler_state: Callable[[], Any] = functools.partial(vars, torch._guards._TLS)
 
 
@@ -375,7 +377,7 @@ def eager(function: Function) -> Function:
 def untraced(function: Function) -> Function:
     """torch.compile leaves `function` alone, and all that it calls."""
     if not _HAS_STRATEGIES:
-        # PyTorch's own way imports dynamo at the first call, which may be in the midst of that.
+        # `torch._disable_dynamo` imports dynamo at the first call, which may come mid-import.
         @functools.wraps(function)
         def without_compiler(*args: Any, **kwargs: Any) -> Any:
             compiler = set_frame_compiler(None)
@@ -431,7 +433,7 @@ def own_gradient_hook(hook: Function) -> Function:
 
 
 def has_gradient_hook(parameter: Tensor) -> bool:
-    """Other than recoup's own. Such a hook may make the optimizer's step."""
+    """Whether it has a post-accumulate hook besides recoup's. Such hooks may step an optimizer."""
     hooks = parameter._post_accumulate_grad_hooks or {}
     return any(not hasattr(hook, _OWN_HOOK) for hook in hooks.values())
 

@@ -64,7 +64,7 @@ def copy_storage(tensor: Tensor) -> Tensor:
 def copy_view(tensor: Tensor) -> Tensor:
     """The same size and stride, in a storage that holds nothing else.
 
-    It keeps its alignment, by which cuBLAS and reductions choose their order of sums.
+    The copy keeps the alignment, by which cuBLAS and reductions choose their order of sums.
     """
     with private.no_dispatch(), torch.no_grad():
         span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -90,7 +90,7 @@ def with_bits(tensor: Tensor, conjugate: bool, negative: bool) -> Tensor:
 
 @private.untraced
 def allocate(like: Tensor, count: int, page_offset: int) -> Tensor:
-    """Bytes on the device of `like`. Large ones on the CPU start at the given place in a page."""
+    """`count` bytes on the device of `like`. A large CPU buffer starts at `page_offset`."""
     with private.no_dispatch():
         if not like.is_cpu or count < 64 * _PAGE_BYTES:
             return like.new_empty(count, dtype=torch.uint8)

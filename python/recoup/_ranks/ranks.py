@@ -43,7 +43,7 @@ def ranks_on_node() -> int:
 
 
 class Store:
-    """One process group's notes. Once its store is gone, it answers as if this rank were alone."""
+    """recoup's keys in a process group's store. If the store dies, acts as a lone rank."""
 
     def __init__(self, store: Any) -> None:
         self.rank = torch.distributed.get_rank()
@@ -52,7 +52,7 @@ class Store:
         self.turns: Counter[str] = Counter()
         self._native = store
         self._prefix = f"recoup/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
-        # A launcher's store outlives the group, and still has the notes of the last one.
+        # A launcher's store outlives the group, and still has the previous group's keys.
         self._prefix += f"{self.add(f'groups/{self.rank}', 1)}/"
 
     def add(self, key: str, amount: int) -> int:

@@ -17,7 +17,7 @@ from . import ranks
 _FSDP1, _FSDP2 = "FullyShardedDataParallel", "FSDPModule"
 _SHARDING_FOLDERS = ("/torch/distributed/fsdp/", "/deepspeed/runtime/zero/")
 _MODULE_CALL = "/torch/nn/modules/module.py"
-#: Among the numbers of the modules that ZeRO keeps a weight gathered for.
+#: A dummy module id. While it is in `ds_active_sub_modules`, ZeRO keeps the weight gathered.
 _NO_MODULE = -1
 #: Adapters are far below this share of a block's inputs, and the layers that they adapt are not.
 _COPIED_SHARE = 1 / 16
@@ -30,7 +30,7 @@ class NestedUnits:
         modules = list(block.modules()) if block and ranks.is_initialized() else []
         units = [module for module in modules[1:] if _derives_from(module, _FSDP1, _FSDP2)]
         self._flat_units = [unit for unit in units if _derives_from(unit, _FSDP1)]
-        # FSDP2 swaps the parameters of these for each forward.
+        # The modules whose parameters FSDP2 swaps for each forward.
         self._owners = [
             module
             for unit in units
@@ -44,7 +44,7 @@ class NestedUnits:
         return bool(self._flat_units or self._owners or self._zero3)
 
     def gathers(self, parameter: nn.Parameter) -> bool:
-        """If so, the parameter is empty again when a replay starts."""
+        """Whether a nested unit gathers `parameter`, which is then empty when a replay starts."""
         return (
             _is_zero3(parameter)
             or any(private.flat_parameter(unit) is parameter for unit in self._flat_units)
@@ -53,7 +53,7 @@ class NestedUnits:
 
     @contextlib.contextmanager
     def staying_gathered(self) -> Iterator[None]:
-        """Around a re-run. Unlike FSDP, ZeRO would release a layer that is in its backward."""
+        """Keeps weights gathered over a re-run, after which ZeRO would free them mid-backward."""
         claims = [vars(parameter)["ds_active_sub_modules"] for parameter in self._zero3]
         in_use = [(modules, set(modules)) for modules in claims if modules]
         try:
@@ -67,7 +67,7 @@ class NestedUnits:
 
 
 def is_worth_copying(parameter: Tensor, input_bytes: int) -> bool:
-    """A copy of a gathered adapter spares its whole output. A copy of more would undo sharding."""
+    """Copying a small adapter lets its output be replayed. Larger copies would undo sharding."""
     return parameter.numel() * parameter.itemsize <= _COPIED_SHARE * input_bytes
 
 

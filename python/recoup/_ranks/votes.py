@@ -15,10 +15,10 @@ from torch import nn
 from ..errors import BudgetError, RecoupError
 from .ranks import Store, group_store
 
-#: For the votes of ranks that manage the same model, and may be compiling it.
+#: How long to wait for the votes of ranks that manage the same model, and may be compiling it.
 PATIENCE_SECONDS = 300.0
-#: For ranks that show no sign of managing it, and for one that may refuse a step. That one may run
-#: fewer forwards, and be waiting in a collective. If it is only late, it is heard a step later.
+#: How long to wait for a rank that may not manage the model, or that may refuse a step. Such a
+#: rank may run fewer forwards, and be waiting in a collective. A late refusal counts a step later.
 SHORT_PATIENCE_SECONDS = 10.0
 
 _GO, _HOLD = "go", "hold"
@@ -58,10 +58,10 @@ class Ranks:
         return PATIENCE_SECONDS if is_everywhere else SHORT_PATIENCE_SECONDS
 
     def admit_step(self, refusal: BudgetError | None, *, is_new: bool, in_doubt: bool) -> None:
-        """Raises on every rank if one refuses, or else on none, and then on all at the next step.
+        """Raises on every rank if one refuses. A late refusal raises on all at the next step.
 
         `is_new` is false if the last forward has had no backward, as other ranks may not have run
-        that one. `in_doubt` says that this rank may refuse the next step: the others then wait.
+        that forward. `in_doubt` says that this rank may refuse the next step, so the others wait.
         """
         store = self.store()
         if store is None:
@@ -98,7 +98,10 @@ class Ranks:
             store.erase(self._key(self._turn - _REMEMBERED_STEPS))
 
     def _raise_doubt(self, store: Store, turn: int) -> int:
-        """Returns the turn that this rank had been holding up, if it no longer should, or 0."""
+        """Makes the others wait at step `turn`, if this rank may refuse that step.
+
+        Returns the earlier step at which they need no longer wait for this rank, or 0.
+        """
         key = f"{self.name}/doubted"
         earlier = store.turns[key]
         # A generator and its critic are often alike, and then take turns under one name.
@@ -163,7 +166,7 @@ class RerunVote:
         return bool(self._answer)
 
     def may_skip_rerun(self) -> bool:
-        """For a call that should not be re-run. Ranks that have agreed can only all skip it."""
+        """Whether this call may skip its re-run. After a vote to re-run, all ranks must agree."""
         store = self._ranks.store() if self.binds else None
         if store is None:
             return True

@@ -33,7 +33,7 @@ class ArgumentWrites:
             current.watcher = outer
 
     def expose(self, tensor: Tensor) -> None:
-        """A kernel gets its memory. One inside an operator writes only what the schema declares."""
+        """Notes that a kernel got the tensor's pointer. Inside an operator, the schema suffices."""
         storage = tensor.untyped_storage()
         if storage not in self._exposed and not private.is_inside_operator():
             for argument in self.tensors:

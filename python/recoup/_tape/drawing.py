@@ -11,7 +11,7 @@ from .._pytorch import checksums, operators, private, storages
 
 
 def generator_of(given: dict[str, Any]) -> torch.Generator | None:
-    """The one that an operator draws from, given its arguments by name. None if it does not."""
+    """The generator that an operator draws from, given its arguments by name, or None."""
     if not given.get("dropout_p", True):
         return None
     if isinstance(generator := given.get("generator"), torch.Generator):
@@ -54,7 +54,7 @@ class Drawing:
 
     @private.untraced
     def is_at_risk(self) -> bool:
-        """Whether it has drawn, so that another thread could give a replay other numbers."""
+        """Whether the generator has moved. If so, another thread could disturb a replay's draws."""
         present = self._generator.get_state().untyped_storage()
         return not storages.is_same_memory(present, self._state.untyped_storage())
 

@@ -21,7 +21,7 @@ class Executed:
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Nothing is noted under a profiler, which could not be put back."""
+        """Notes nothing if another profiler is set, since that profiler could not be restored."""
         profiler = sys.getprofile()
         outer = getattr(profiler, "__self__", None)
         if profiler is not None and not isinstance(outer, Executed):

@@ -56,12 +56,12 @@ def _count_ctx_bytes(call: Call, result: Any) -> None:
 
 class _Verdict(NamedTuple):
     description: Description
-    #: For each element of the result, and of `_width`.
+    #: FLOPs per element of the result, divided by `_width`.
     flops: float
 
 
 def _width(kind: int, arguments: trees.Arguments) -> int:
-    """One Function serves linear layers of every width."""
+    """A matmul's input width, or 1. One Function serves linear layers of every width."""
     tensors = trees.tensors_in(arguments, []) if kind == Kind.MATMUL else []
     return next(
         (t.shape[-1] or 1 for t in tensors if t.ndim and not isinstance(t, nn.Parameter)), 1
@@ -196,7 +196,7 @@ class _Runner:
         self._drawn.rewind()
 
     def finish(self, results: list[Tensor]) -> list[Tensor]:
-        """Forward's own call has returned. Gives the arguments that it wrote to."""
+        """Call after the Function's original forward. Returns the arguments that it wrote to."""
         self._global_state.finish()
         written = self.writes.find(results, at_once=False)
         del self.writes  # Only the tape may keep the arguments alive.
@@ -223,7 +223,7 @@ class _Runner:
 class _FirstCall:
     """Watches a Function for what rules out a replay. This once, the tape records its inside.
 
-    A trial would not do: one that is stopped halfway may leave a flag set, and its work undone.
+    The real call is watched: a test call that is stopped halfway could leave state half changed.
     """
 
     def __init__(self, call: Call, arguments: trees.Arguments) -> None:
@@ -257,7 +257,7 @@ class _FirstCall:
         return result, _Verdict(description, sum(self._flops.values()) / terms)
 
     def expose(self, tensor: Tensor) -> None:
-        """A kernel gets its memory, and may write to it."""
+        """Notes that a kernel got the tensor's pointer, and so may write to the tensor."""
         if is_strided(tensor) and not self._is_made(tensor):
             self._note_read(tensor)
             self._writes.note_exposed(tensor)
@@ -267,7 +267,7 @@ class _FirstCall:
         return weakref.ref(tensor.untyped_storage()) in self._made
 
     def _note_read(self, tensor: Tensor) -> None:
-        """It may have come by one of the block's values other than as an argument."""
+        """Rules out a replay if the Function reads a value of the block that is not an argument."""
         storage = tensor.untyped_storage()
         self._is_clean &= (
             storage in self._given or self._is_made(tensor) or not self._call.owns(storage)
@@ -308,6 +308,6 @@ class _FirstCall:
 
 @functools.cache
 def _describe_function(name: str, kind: Kind) -> Description:
-    """The extension keeps it for good, so it must not hold the class, or what that closes over."""
+    """The extension keeps the result forever, so the result must not hold the Function's class."""
     traits = Trait.IS_REPEATABLE | Trait.IS_FUNCTION
     return Description(name, private.apply_function, zlib.crc32(name.encode()), traits, kind)

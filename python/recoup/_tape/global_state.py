@@ -38,7 +38,7 @@ class KernelSettings:
 
 
 class Autocast:
-    """As it is now, on the CPU and on one kind of device."""
+    """A snapshot of autocast's state, on the CPU and on one kind of device."""
 
     __slots__ = ("_caches_casts", "_states")
 

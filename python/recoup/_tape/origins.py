@@ -36,7 +36,7 @@ class Origin(NamedTuple):
 
 
 class Notes:
-    """The values of one call. The extension calls it for each."""
+    """The origins of one call's values. The extension calls this object for each value."""
 
     def __init__(self, archive: Archive, key: int, block: nn.Module | None, autocast: str) -> None:
         self.values: dict[int, Origin] = {}
@@ -58,7 +58,7 @@ class Notes:
         self.sizes[value] = math.prod(size) * dtype.itemsize
 
     def file(self, structure: int) -> None:
-        """The call has ended."""
+        """Adds these notes to the archive, once the call has ended."""
         self._names = {}
         self._archive.add(self._key, structure, self)
 

@@ -39,7 +39,7 @@ class _Exposing:
     """
 
     def __init__(self, method: Any) -> None:
-        # It may be the descriptor that streaming has put there, which shows PyTorch's own method.
+        # `method` may be weight streaming's descriptor, whose `__get__` gives PyTorch's method.
         self._method, self._plain = method, method.__get__(None, Tensor)
         functools.update_wrapper(self, self._plain)
 

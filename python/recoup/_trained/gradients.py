@@ -28,7 +28,7 @@ class _Leaving(NamedTuple):
 
 
 class _Courier:
-    """Copies a GPU's gradients home beside backward. Until then they lie in its buffer.
+    """Copies a GPU's gradients home on a side stream. Meanwhile they lie in a staging buffer.
 
     So each block's backward frees all the gradients that it makes, and one measurement of its
     memory serves every block. Whoever reads a gradient meanwhile finds it in the buffer, and a
@@ -97,9 +97,9 @@ class Gradients:
         self._called: set[int] = set()
 
     def watch(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Before each pass, so that these hooks come after any that the trainer has added."""
+        """Registers the hooks again before each pass, so that they run after the trainer's."""
         self.finish()
-        # One that is frozen for this pass takes no new hook, but may thaw before backward.
+        # A frozen parameter keeps its old hook: it takes no new one, but may be unfrozen later.
         frozen = {id(p) for p in parameters if not p.requires_grad}
         for key in self._handles.keys() - frozen:
             self._handles.pop(key).remove()
@@ -128,10 +128,10 @@ class Gradients:
 
     @private.untraced
     def follow_call(self, block: int, result: Any, first_number: int) -> None:
-        """Of a block whose nodes are numbered from `first_number`.
+        """Hooks the nodes, numbered from `first_number`, of a block's second or later call.
 
-        Autograd holds a later call's gradients until the first call's come, as in DPO. So those
-        go home from the nodes that make them.
+        If a block is called twice, as in DPO, autograd holds the later call's weight gradients
+        until the first call's arrive. So the nodes that make those gradients send them home.
         """
         if private.backward_pass() >= 0 or not torch.is_grad_enabled():
             return
@@ -162,7 +162,7 @@ class Gradients:
                 self._backward_pass = number
                 self._called.clear()
                 private.after_backward(self._after_backward)
-            # With `create_graph=True` it is an activation of the graph that backward has built.
+            # With `create_graph=True` the gradient is an activation of the graph backward built.
             is_final = gradient is not None and not gradient.requires_grad
             storage = holdings.movable_storage(gradient) if is_final else None
             if storage is not None and self._courier is not None:
@@ -200,7 +200,7 @@ def _is_of_call(node: Any, first_number: int) -> bool:
 
 
 def _parameter_behind(node: Any) -> Tensor | None:
-    """That of a node which accumulates a gradient, or of autocast's copy from an earlier call."""
+    """The parameter of an AccumulateGrad node, or of autocast's cast from an earlier call."""
     if node is not None and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
     return getattr(node, "variable", None)

@@ -1,8 +1,9 @@
 """Runs a function of lists of tensors on a few rows of those lists at a time.
 
-`torch._foreach_*` and the update functions of `torch.optim` treat each row alone, so the results
-have the same bits. But temporaries then exist for one part only, and a GPU can fetch the next part
-and send the last one home while it updates the present one.
+A row is one parameter's entry in each list, and a part is a run of rows. `torch._foreach_*` and the
+update functions of `torch.optim` treat each row alone, so the results have the same bits. But
+temporaries then exist for one part only, and a GPU can fetch the next part and send the previous
+part home while it updates the current part.
 """
 
 from __future__ import annotations
@@ -137,7 +138,7 @@ class _Fetched:
         holdings = link.holdings
         with moving.unseen():
             away = _at_home(args, holdings)
-            # What finds no room beside its own temporaries is updated where it lies.
+            # Half of the room is left for temporaries. Tensors that do not fit are updated at home.
             room_bytes = (holdings.ceiling_bytes - holdings.device.allocated_bytes()) // 2
             for tensor, home in away:
                 room_bytes -= home.bytes

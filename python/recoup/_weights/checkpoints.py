@@ -21,7 +21,7 @@ class _Mapping(NamedTuple):
 
 
 class Checkpoints:
-    """The process's mappings at one moment."""
+    """The process's memory-mapped files at one moment."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[bytes, int], _engine.WeightFile | None] = {}

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-#: A fetch should end this early in the forward of the block before, since times jitter.
+#: A fetch should take at most this share of the previous block's forward, since times jitter.
 _HIDDEN_SHARE = 0.9
 
 
@@ -21,7 +21,7 @@ class Rates:
     drive: float
 
     def mixed(self, ram_share: float) -> float:
-        """The two parts of a block come side by side, and both cross the link from RAM."""
+        """The combined rate. RAM and drive are read in parallel, but share the link to the GPU."""
         return 1 / max(1 / self.ram, (1 - ram_share) / self.drive)
 
     def ram_share(self, forward_rate: float, streamed_bytes: int, room_bytes: int) -> float:

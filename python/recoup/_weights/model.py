@@ -49,11 +49,11 @@ class ModelWeights:
         #: For each block, whether it is to be streamed, and through how many slots.
         self.choice = [False] * len(blocks)
         self.slots = DEFAULT_SLOTS
-        #: Whether their place is the plan's to choose. If not, they stay while the budget allows.
+        #: Whether the plan chooses the streamed blocks. If not, weights stay while they fit.
         self.is_planned = False
-        #: What else moves them.
+        #: The name of whatever else moves the weights, such as FSDP or a trainer's block swapping.
         self.swapper: str | None = None
-        #: Asked before the first pass, if they are on the device: whether they have to leave.
+        #: Asked before the first pass: whether weights that are on the device have to leave it.
         self.must_leave: Callable[[], bool] = lambda: False
         #: Called before each pass with gradients, with whether the parameters are known to differ.
         self.before_training: Callable[[bool], None] = lambda _: None
@@ -62,10 +62,10 @@ class ModelWeights:
         self.after_block: Callable[[int, Any, int], None] | None = None
         #: Whether trained weights may be streamed too.
         self.trained_leave = False
-        #: Whether a move has sent them home for want of room. They stream as frozen ones do until
-        #: a pass with gradients decides on them, since the model may first be sampled from.
+        #: Whether a move sent trained weights home for lack of room. They stream like frozen
+        #: weights until the first pass with gradients, since the model may first be sampled from.
         self.trained_wait = False
-        #: Whether there is no room for autocast to keep its copy of each of them.
+        #: Whether to clear autocast's cache after each block: its casts of weights would not fit.
         self.drops_casts = False
         self.is_moving = False
         self._has_begun = self._is_due = self._is_in_pass = self._has_expected = False
@@ -79,7 +79,7 @@ class ModelWeights:
         self._trained: set[str] = set()
         self._watched: tuple[list[Frozen], list[int]] | None = None
         self._latest_written: BlockWeights | None = None
-        #: Of weights that went home while a graph had a view of them.
+        #: Copies of weights that went home while an autograd graph had a view of them.
         self._copies: list[object] = []
 
     def close(self) -> None:
@@ -93,7 +93,7 @@ class ModelWeights:
                 block.follow_gathers([])
 
     def __bool__(self) -> bool:
-        """Whether any is streamed, or may be in the next step."""
+        """Whether any block is streamed, or may be in the next step."""
         return self.is_planned or any(self.choice)
 
     @property
@@ -109,7 +109,7 @@ class ModelWeights:
         return self.is_moving or (self._depth > 0 and private.backward_pass() < 0)
 
     def let_trained_leave(self, leave: bool) -> None:
-        """Nothing is known of a step with that change, so at first no block stays."""
+        """Lets trained weights be streamed, or not. All blocks stream until a plan is made."""
         if leave == self.trained_leave or self.homes is None:
             return
         was_streaming = self.mode == "stream"
@@ -134,7 +134,7 @@ class ModelWeights:
         return self._find(survey.outline(self.model, self._trained))[0]
 
     def find_trained(self) -> list[list[nn.Parameter]]:
-        """Of each block. A GAN freezes its discriminator in every step, and it stays trained."""
+        """Each block's trained parameters, even if frozen for now, as a GAN's discriminator is."""
         return self._trained_in(survey.outline(self.model, self._trained))
 
     def _find(self, outline: survey.Outline) -> tuple[list[list[Frozen]], set[int]]:
@@ -153,7 +153,7 @@ class ModelWeights:
             return [survey.trained_in(block.module, trained) for block in self.blocks]
 
     def known_swapper(self) -> str | None:
-        """FSDP on one rank is none, if streaming was asked for: it then reads from the slots."""
+        """What else moves the weights. Under weights="stream", one-rank FSDP2 does not count."""
         name = swappers.known_swapper(self.model)
         if name != "FSDP" or self.settings.weights != "stream":
             return name
@@ -165,7 +165,7 @@ class ModelWeights:
         return None
 
     def use_device(self, device: Device | None) -> None:
-        """None for one that weights cannot be streamed to."""
+        """Sets the device. A device that weights cannot be streamed to counts as None."""
         device = device if device is not None and can_stream_to(device) else None
         if device is not self.device:
             self.let_go(into_memory=False)
@@ -183,7 +183,7 @@ class ModelWeights:
         self.choose([True] * len(self.blocks))
 
     def note_move(self) -> None:
-        """Something has moved a block by itself. Among streamed ones, the next pass finds out."""
+        """Notes that other code has moved a block. The next pass checks a streamed model."""
         if self._is_in_pass:
             if self.window is None:
                 self._leave_to(swappers.UNKNOWN)
@@ -249,8 +249,8 @@ class ModelWeights:
                 window.end_backward()
                 for block in self.blocks:
                     block.end_uses()
-                window.end_pass()  # Of a model around this one, which may fetch for it.
-                # Found only at a block's turn, an update would spoil the fetch that ran ahead.
+                window.end_pass()  # An outer model's pass may be fetching for these blocks.
+                # Look for writes now: one found at the block's turn would waste its prefetch.
                 with moving.unseen():
                     for block in self.blocks:
                         block.forget_if_written()
@@ -291,7 +291,7 @@ class ModelWeights:
                         block.group.forget()
 
     def _follow_shared_blocks(self) -> None:
-        """Another model may stream them, and a move of this one has given them other data."""
+        """Updates blocks that another model streams, if a move has replaced their weights."""
         for block in self.blocks:
             if block.window is not None and not (block.is_in_use or block.is_unchanged()):
                 with block.window.lock:
@@ -305,7 +305,7 @@ class ModelWeights:
 
     @private.untraced
     def _expect(self, number: int) -> None:
-        """The first blocks may be ones that stay, and the first fetch can run beside them."""
+        """Starts the first prefetch, which can overlap leading blocks that are not streamed."""
         self._has_expected = True
         window = self.window
         group = next((b.group for b in self.blocks[number:] if b.group is not None), None)
@@ -314,7 +314,7 @@ class ModelWeights:
                 window.native.expect(group, window.device.stream())
 
     def _begin(self) -> None:
-        """Before the first pass on a device, the model has its adapters, wrappers and hooks."""
+        """Decides on streaming at the first pass, when adapters, wrappers and hooks are set."""
         if name := self.known_swapper():
             self._has_begun = True
             self._leave_to(name)
@@ -358,7 +358,7 @@ class ModelWeights:
             self.arrange()
 
     def _survey_training(self) -> survey.Outline:
-        """What is trained stays for good: a reference pass freezes adapters only for a moment."""
+        """A parameter once trained stays so: a reference pass freezes adapters only briefly."""
         outline = survey.outline(self.model, self._trained)
         # A model that is only sampled from, with nothing frozen, may be frozen yet.
         if torch.is_grad_enabled() or not all(is_trained for *_, is_trained in outline):
@@ -374,7 +374,7 @@ class ModelWeights:
     # --- Between passes ---
 
     def blocks_in_use_by(self, operands: Sequence[Tensor]) -> set[int]:
-        """Those whose weights must not move under an operation on these tensors."""
+        """The blocks whose weights must not move during an operation on these tensors."""
         used = set(survey.storages_of(part for t in operands for part in survey.parts_of(t)))
         return {
             number
@@ -399,7 +399,7 @@ class ModelWeights:
         )
         found, trained = self._find(outline)
         homes.trained = trained if self.trained_leave else ()
-        # Those that leave go first, to make room for those that come.
+        # Blocks that leave the device go first, to make room for the blocks that come.
         turns = sorted(range(len(self.blocks)), key=lambda number: not self.choice[number])
         busy = {n for n, block in enumerate(self.blocks) if block.is_in_use or block.is_lent()}
         busy.update(sparing)
@@ -431,8 +431,10 @@ class ModelWeights:
                 self._attach(window)
 
     def _note_write(self, block: BlockWeights) -> None:
-        """A merge or an EMA goes through the blocks in turn. What it has left in the previous block
-        goes home now, or the whole model would pile up on the device or in RAM."""
+        """Sends the previously written block home, once a write reaches another block.
+
+        A LoRA merge or an EMA writes every block in turn, and would fill the device or RAM.
+        """
         if self._is_in_pass or private.backward_pass() >= 0:
             return
         window, homes, self._is_due = self.window, self.homes, True
@@ -458,10 +460,10 @@ class ModelWeights:
         except torch.OutOfMemoryError:
             if self.choice[number] or self.swapper or not before:
                 raise
-            self.choice[number] = True  # The room that it was to have is in pieces.
+            self.choice[number] = True  # The free memory is too fragmented for this block.
             block.arrange(frozen, homes, device)
         if block.streamed_bytes > before:
-            _engine.trim_heap()  # Or what the weights have left would stay ours.
+            _engine.trim_heap()  # Or malloc would keep the RAM that the weights have left.
 
     def _attach(self, window: Window) -> None:
         # A layer that was called before its weight went home has saved a view for backward.
@@ -478,7 +480,7 @@ class ModelWeights:
             try:
                 with moving.unseen():
                     return window.set_need(self, min(self.slots, len(groups)), room_bytes)
-            except torch.OutOfMemoryError:  # The room that the plan counted on is in pieces.
+            except torch.OutOfMemoryError:  # The memory that the plan counted on is fragmented.
                 if all(self.choice) or self.swapper:
                     raise
             number = self.choice.index(False)

@@ -26,7 +26,7 @@ UNKNOWN = "something other than recoup"
 
 
 def lone_fsdp_groups(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[Any]] | None:
-    """Of each block, if FSDP2 has one rank: it then only copies shards, and never moves them."""
+    """Each block's FSDP2 groups, or None unless on one rank, where FSDP2 only copies shards."""
     groups: dict[int, list[Any]] = {}
     for module in model.modules():
         own = groups[id(module)] = moving.fsdp_groups(module) or groups.get(id(module), [])
@@ -64,7 +64,7 @@ def known_swapper(model: nn.Module) -> str | None:
 
 
 def may_have_swapper(blocks: Sequence[nn.Module]) -> bool:
-    """Hand-written ones mostly work through hooks."""
+    """Whether any module has hooks, which is how most hand-written block swappers work."""
     return any(moving.has_hooks(module) for block in blocks for module in block.modules())
 
 
@@ -78,7 +78,7 @@ def are_absent(frozen: Sequence[Frozen]) -> bool:
 
 
 def storage_ids(frozen: Sequence[Frozen]) -> list[int]:
-    """recoup's own moves change none of them."""
+    """The identities of the weights' storages. A swapper changes them, and recoup does not."""
     with moving.unseen():
         return [moving.storage_id(t.untyped_storage()) for weight in frozen for t in weight.tensors]
 

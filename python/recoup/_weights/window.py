@@ -35,7 +35,7 @@ class _Slots:
     def claim(self, number: int, count: int) -> int:
         slot = self.slots.get(number)
         if slot is None or slot.bytes < count:
-            # A fetch may follow another stream than the one that the allocator orders memory by.
+            # A fetch may be running on a stream that the caching allocator does not know of.
             self._device.synchronize()
             self.slots.pop(number, None)
             del slot
@@ -46,7 +46,7 @@ class _Slots:
 class Window:
     def __init__(self, device: Device) -> None:
         self.device = device
-        #: Backward has a thread of its own. Held for all that uses `native`.
+        #: Held for every use of `native`, because backward has a thread of its own.
         self.lock = turns
         self._slots = _Slots(device)
         self.native = _engine.Window(device.ordinal, self._slots.claim)
@@ -78,7 +78,7 @@ class Window:
         return taken
 
     def give_back(self, taken: Taken, uses: int, stream: int) -> None:
-        """All but that many uses of a slot, which `stream` must follow."""
+        """Releases all but `uses` of a block's uses of its slot, after the work on `stream`."""
         while len(taken) > uses:
             self.native.give_back(taken, stream)
 
@@ -89,7 +89,7 @@ class Window:
                 self.unsettled = None
 
     def settle_for(self, block: object) -> None:
-        """Before a block takes a slot: if its own last turn is unsettled, or no slot is free."""
+        """Settles the last turn now if that turn was `block`'s own, or if no slot is free."""
         is_full = sum(bool(ref()) for ref in self._takers) >= len(self._slots.slots)
         if self.unsettled is not None and (is_full or self.unsettled[0] is block):
             self.settle()
@@ -149,7 +149,7 @@ class Taken(list[int]):
 
 
 class _Ending:
-    """Autograd calls it after a backward, and only drops it after one that has failed."""
+    """Ends a backward. Autograd calls this callback on success, and only frees it on failure."""
 
     def __init__(self, window: Window, token: object) -> None:
         self._window, self._token = window, token
@@ -158,8 +158,8 @@ class _Ending:
         self._window.end_backward(self._token)
 
     def __del__(self) -> None:
-        # A GPU's autograd thread drops it while the program goes on using the weights. There the
-        # last block stays in its slot until the next pass.
+        # A GPU's autograd thread frees this object while the program goes on using the weights. So
+        # on a GPU the last block stays in its slot until the next pass.
         if self._window.device.is_host:
             self()
         else:

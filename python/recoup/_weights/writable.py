@@ -1,6 +1,6 @@
 """Homes for what changes in every step: trained weights, gradients and optimizer state.
 
-The device's kernels can read and write each of them where it lies, so no optimizer has to know.
+The device's kernels can read and write these homes in place, so no optimizer has to know.
 On a GPU that takes pinned memory, and on the CPU a shared mapping of a file.
 """
 
@@ -24,7 +24,7 @@ from .homes import Home, Homes, Kind, has_spare_ram, is_exported, taken_bytes
 from .survey import address, span_bytes
 
 _ALIGNMENT_BYTES = 64
-#: Gradients and temporaries want their homes again within this many passes, even if accumulated.
+#: How many passes an unused home is kept for reuse. Enough for gradient accumulation.
 _SPARE_PASSES = 64
 
 _Size = tuple[int, int]
@@ -39,10 +39,10 @@ class WritableHomes(Homes):
         self.trained: Collection[int] = ()
         self._process = os.getpid()
         self._writable_file: _engine.WeightFile | None = None
-        #: Homes whose tensors are gone, each with the pass in which it went. Pinning is slow.
+        #: Unused homes, kept because pinning is slow, each with the pass in which its tensor died.
         self._spares: dict[_Size, list[tuple[int, Home]]] = {}
         self._passes = 0
-        #: RAM that trained weights have left since the tier was sized. It takes homes uncharged.
+        #: RAM freed by trained weights since the tier was sized. Homes there use no tier capacity.
         self._freed_bytes = 0
         self._has_warned = False
 
@@ -61,7 +61,7 @@ class WritableHomes(Homes):
         return "raise host_budget=" if settings.host_budget == 0 else None
 
     def note_freed(self, sources: Sequence[UntypedStorage]) -> None:
-        """Of storages that are about to be copied to the GPU, to stay there for now."""
+        """Counts the RAM that these storages free, as they are about to move to the GPU."""
         spans = [
             (private.storage_pointer(s), s.nbytes()) for s in sources if s.device.type == "cpu"
         ]
@@ -78,7 +78,7 @@ class WritableHomes(Homes):
         if not is_mapped and (storage.nbytes() != count or is_exported(storage)):
             return None
         start = int(data.storage_offset()) * data.itemsize
-        # A weight that comes back stays for long, so its home would be a spare for nothing.
+        # Not `empty_like`: a weight that returns to the device stays long, so keep no spare.
         source = storages.bytes_of(storage)[start : start + count]
         home = self._filled(self._new(source), source)
         if is_mapped:
@@ -92,7 +92,7 @@ class WritableHomes(Homes):
         return not home.is_writable and super().should_move(home, data, in_ram=in_ram)
 
     def copy_of(self, source: Tensor) -> Home | None:
-        """Of these bytes on the device. None, with one warning, if there is no room."""
+        """A home with a copy of these device bytes. None, with one warning, if there is no room."""
         return self._filled(self.empty_like(source), source)
 
     def _filled(self, home: Home | None, source: Tensor) -> Home | None:
@@ -105,7 +105,7 @@ class WritableHomes(Homes):
         return home
 
     def empty_like(self, source: Tensor) -> Home | None:
-        """It becomes a spare when its tensor is gone."""
+        """An unfilled home of the size of `source`. It is kept for reuse once its tensor dies."""
         if self._process != os.getpid():  # The spares are still the parent's.
             return None
         size = len(source), address(source) % _ALIGNMENT_BYTES * self._device.is_host

@@ -14,11 +14,11 @@ from torch import Tensor
 
 #: The loss, then the gradients.
 Outcome = list[Tensor]
-#: So often must PyTorch repeat itself, before a difference is held against recoup.
+#: How many more times plain PyTorch is run, before a difference is held against recoup.
 _REPEATS = 4
 #: How much further off than PyTorch's other runs an outcome may be.
 _SLACK = 4
-#: Where those differ at all, one rounding of bf16 is within their noise, however few were seen.
+#: If PyTorch's own runs differ at all, an error of one bf16 rounding always counts as noise.
 _ROUNDING = 2**-8
 
 
@@ -52,7 +52,7 @@ class Reference:
 
 
 def _distance(outcome: Outcome, expected: Outcome) -> float:
-    """1 stands for anything worse too, such as a NaN or a missing gradient."""
+    """The largest relative error, capped at 1. A NaN or a missing gradient counts as 1."""
     if len(outcome) != len(expected):
         return 1.0
     errors = [0.0]

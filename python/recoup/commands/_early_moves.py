@@ -21,8 +21,8 @@ def before_large_moves(
 ) -> None:
     """Calls `manage(model)` just before a model with blocks is moved to a GPU that is too small.
 
-    A smaller one can wait, since its weights can still be sent home later. `only_if_trained` also
-    passes over all that is frozen, such as a text encoder or a block that a swapper moves.
+    A model that fits can wait, since its weights can still be sent home later. `only_if_trained`
+    also skips fully frozen modules, such as a text encoder or a block that a swapper moves.
     """
     apply = getattr(nn.Module, moving.APPLY)
     depth = 0
@@ -37,7 +37,7 @@ def before_large_moves(
                 model = _model_within(module)
                 if handle_of(model) is None and blocks_by_structure(model):
                     manage(model)
-                    if model is module:  # This call is already past what `manage` has put in place.
+                    if model is module:  # Call again, through the patch that `manage` has added.
                         return getattr(module, moving.APPLY)(fn, *args, **kwargs)
             return apply(module, fn, *args, **kwargs)
         finally:
@@ -52,6 +52,6 @@ def _trains_on_host(module: nn.Module) -> bool:
 
 
 def _model_within(module: nn.Module) -> nn.Module:
-    """The one on which the script will enable checkpointing, inside a wrapper such as peft's."""
+    """The model on which the script will enable checkpointing, inside a wrapper such as peft's."""
     models = [part for part in module.modules() if any(hasattr(type(part), n) for n in _ENABLERS)]
     return max(models, key=lambda m: sum(p.numel() for p in m.parameters()), default=module)

@@ -16,7 +16,7 @@ Action = Callable[[ModuleType], None]
 def after_import(name: str, action: Action) -> None:
     """Calls `action` with the module `name`: now if it is loaded, or else as soon as it is.
 
-    If a module of recoup imports it, the action waits for that module, which it may need whole.
+    If one of recoup's modules imports `name`, the action waits until that module is fully loaded.
     """
     if name in sys.modules:
         action(sys.modules[name])

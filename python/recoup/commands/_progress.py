@@ -21,9 +21,9 @@ from ..profiles import gain
 from ..settings import format_bytes
 from ..stats import Stats, describe_fates
 
-#: A plan has settled once so many passes in a row agree. Shapes that vary may never let them,
+#: A plan has settled once this many passes in a row agree.
 _AGREEING_PASSES = 3
-#: but after so many a GPU's plans have taken all the room that they will.
+#: With varying shapes passes may never agree, but by now a GPU's plans have stopped growing.
 _MOST_UNSETTLED_PASSES = 10
 
 
@@ -47,7 +47,7 @@ def numbered(path: str | None) -> Iterator[str]:
 
 @dataclass
 class Progress:
-    """It outlives the model, which a script may delete to make room."""
+    """One model's progress. Outlives the model, which a script may delete to make room."""
 
     name: str
     read_stats: weakref.WeakMethod[Callable[[], Stats | None]]
@@ -56,7 +56,7 @@ class Progress:
     #: Shared by all models. Each takes a path at its first pass, since some never train.
     profile_paths: Iterator[str]
     profile_path: str | None = None
-    #: One, for a model that was found only after it had trained.
+    #: 1 if the model was found only after its first backward pass.
     earlier_passes: int = 0
     stats: Stats | None = None
     optimizer_steps: int = 0
@@ -74,7 +74,7 @@ class Progress:
         return self.earlier_passes + (0 if self.stats is None else self.stats.steps)
 
     def count_optimizer_step(self) -> bool:
-        """It counts once, however many optimizers share it, and only after a pass of this model."""
+        """Counts a step if the model has had a new pass, so several optimizers count as one."""
         is_new = self.passes > self._counted_passes
         if is_new:
             self.optimizer_steps, self._counted_passes = self.optimizer_steps + 1, self.passes
@@ -97,7 +97,7 @@ class Progress:
             return None
         if not self._latest:
             self.profile_path = next(self.profile_paths, None)
-        # The first pass runs lean and warms up, so it agrees with none.
+        # The first pass has no plan and includes warm-up, so it never counts as agreeing.
         self._latest.append((describe_fates(stats) if self._latest else "", seconds))
         fates, times = zip(*self._latest, strict=True)
         agree = fates.count(fates[0]) == _AGREEING_PASSES

@@ -87,5 +87,5 @@ def _links(links: tuple[Link, ...], args: argparse.Namespace) -> tuple[Link, ...
         return links
     if not links:
         raise ArgumentError("the profile has no tier to cap. Describe one with --offload-rate.")
-    # A capacity that is stated is the user's to spend.
+    # The user stated this capacity, so plans may use all of it.
     return tuple(dataclasses.replace(link, capacity_bytes=capacity, frugal=False) for link in links)

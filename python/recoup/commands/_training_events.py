@@ -18,7 +18,7 @@ class TrainingEvents:
     def __init__(
         self, after_backward: Callable[[], None], after_update: Callable[[int], None]
     ) -> None:
-        """`after_update` gets the optimizer's `id`. Steps within backward are one, at its end."""
+        """`after_update` gets the optimizer's `id`, once for all steps inside one backward."""
         self._after_backward = after_backward
         self._after_update = after_update
         self._stepped_in_backward: int | None = None
@@ -33,7 +33,7 @@ class TrainingEvents:
 
     @private.untraced
     def _note_backward(self) -> None:
-        if private.backward_pass() >= 0:  # A reentrant checkpoint's, inside the script's own.
+        if private.backward_pass() >= 0:  # A reentrant checkpoint's nested backward.
             return
         if not self._has_searched:
             self._has_searched = True

@@ -233,7 +233,7 @@ def _alternatives(args: argparse.Namespace, job: Job) -> list[str]:
     from ..estimating import alternatives
 
     found = list(alternatives.on_other_machines(job))
-    if args.gpu_memory is not None:  # It would hold for another GPU too.
+    if args.gpu_memory is not None:  # --gpu-memory would override another GPU's memory too.
         found = [flags for flags in found if not flags.startswith("--gpu ")]
     if args.no_longest:
         return found

@@ -18,7 +18,7 @@ def answer(
     disk_bytes: int,
     away: Away | None,
 ) -> str:
-    """For a job that fits. `budget` is a stated one."""
+    """The answer for a job that fits. In `budget`, "auto" or a share has become bytes."""
     auto, full = policies["auto"], policies["full"]
     cost = compare.describe_gain(auto.seconds, full.seconds)
     unless = " with streamed weights" if full.streamed_bytes else ""

@@ -18,14 +18,14 @@ from .video_model import VideoModel
 LORA_RANK = 32
 _RAM_GIB = (16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _DISK_GIB = (100, 200, 500, 1000)
-#: Of each side. Two thirds takes 720p to 480p.
+#: Factors for height and width. Two thirds takes 720p to 480p.
 _SCALES = (3 / 4, 2 / 3, 1 / 2, 1 / 3)
 _RANKS = 8
 _LEAN_OPTIMIZERS = ("adamw_8bit", "adafactor")
 
 
 def on_other_machines(job: Job) -> Iterator[str]:
-    """As flags. These change nothing in the step, so they need no other trace."""
+    """Flags for a machine or setting that fits. The step is the same, so its trace is reused."""
     training = job.training
 
     def fits(**changes: Any) -> bool:
@@ -59,7 +59,7 @@ def on_other_machines(job: Job) -> Iterator[str]:
 
 
 def with_other_steps(job: Job, with_lora: Callable[[], VideoModel] | None) -> Iterator[str]:
-    """As flags. `with_lora` is given if the job trains all weights."""
+    """Flags for a changed step that fits. `with_lora` is given if the job trains all weights."""
     smaller = list(_smaller(job))
     yield from smaller
     if with_lora is None:

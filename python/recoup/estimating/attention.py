@@ -1,7 +1,7 @@
 """`scaled_dot_product_attention` on meta tensors, with the kernel that a real device would choose.
 
 Left alone, the meta device takes the quadratic path. On a GPU this follows the choice between
-FlashAttention and the memory-efficient kernel. Where PyTorch prefers cuDNN, it needs no more.
+FlashAttention and the memory-efficient kernel. cuDNN's kernel needs no more memory than those two.
 """
 
 from __future__ import annotations

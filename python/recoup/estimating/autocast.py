@@ -10,7 +10,7 @@ import torch
 
 from .._pytorch import private
 
-#: Whose autocast switch stands for the meta device's.
+#: The device type whose autocast state stands in for the meta device's.
 AUTOCAST_TYPE = "cpu"
 
 
@@ -61,7 +61,7 @@ _ALIASES = {
     "interpolate": "upsample_nearest2d",
     "grid_sample": "grid_sampler",
 }
-#: Of the CPU's lists, the operators that models of this kind use beyond those that it lowers.
+#: The operators that CPU autocast runs in fp32, as far as diffusion models use them.
 _FP32_ON_CPU = "mse_loss l1_loss smooth_l1_loss huber_loss nll_loss kl_div prod"
 
 

@@ -22,7 +22,7 @@ class Clip(NamedTuple):
 class Geometry:
     """The clips that a model takes. Their lengths are numbered from 1, the shortest."""
 
-    #: The VAE's: so many more pixels give one more cell, or in time `chunk` more.
+    #: The VAE's stride: pixels per latent cell, and frames per `chunk` latent frames.
     stride: Clip
     #: Cells in a token.
     patch: Clip

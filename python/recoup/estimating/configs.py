@@ -16,7 +16,7 @@ from .families import PRESETS, Preset
 MOST_CONFIG_BYTES = 2**20
 MOST_LAYERS = 256
 MOST_SIZE = 2**24
-#: In a pipeline's folder, a UNet's, that of Wan 2.2's own release, and a model's own.
+#: Where config.json may be: a pipeline's transformer or UNet, Wan 2.2's expert, or the top.
 _PLACES = ("transformer/", "unet/", "high_noise_model/", "")
 _HUB_ID = re.compile(
     r"(?:https://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)"
@@ -74,7 +74,7 @@ def _is_expert(folder: str) -> bool:
 
 
 def settings_for(model_class: type, config: dict[str, Any]) -> dict[str, Any]:
-    """The part of `config` that the class takes. It checks no size, and may replace a null."""
+    """The part of `config` that the class takes, with types checked, since diffusers does not."""
     taken = inspect.signature(model_class).parameters
     settings = {key: value for key, value in config.items() if key in taken}
     for key, value in settings.items():
@@ -130,9 +130,7 @@ def _download(source: str) -> str:
             return str(huggingface_hub.hf_hub_download(repository, name, revision=revision))
         except errors.EntryNotFoundError as error:  # Offline too, when another place may be cached.
             failures.append(error)
-        except (
-            Exception
-        ) as error:  # Its releases differ in the HTTP library whose errors they pass.
+        except Exception as error:  # huggingface_hub's releases raise different HTTP errors.
             failures = [error]
             break
     cause = _json.printable(" ".join(str(failures[0]).split()))

@@ -22,7 +22,7 @@ class NeedsContents(RecoupError):
 
 
 class Contents:
-    """Follows on the CPU whatever is small, and derives only from real inputs and constants."""
+    """Computes on the CPU each small meta tensor that depends only on real inputs and constants."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -34,7 +34,7 @@ class Contents:
         storage = meta.untyped_storage()
         if not real.is_meta and storage.nbytes() <= self._most_bytes:
             self._copies[storage] = torch.zeros(storage.nbytes(), dtype=torch.uint8, device="cpu")
-            # Where one element stands for many, copying would refuse to write them all.
+            # `copy_` refuses an expanded tensor, so write only index 0 where the stride is 0.
             first = tuple(slice(None) if step else slice(1) for step in meta.stride())
             self._real(meta)[first].copy_(real.detach()[first])
 

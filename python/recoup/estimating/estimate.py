@@ -33,7 +33,7 @@ from .traced import Away, Trace, Training, links_of
 from .weights import OPTIMIZER_ALIASES, OPTIMIZERS
 
 _MOST_RANKS = 2**20
-#: For less of a gain, the model may as well be moved to the device as it always was.
+#: Streaming is advised only if it makes the step faster by this factor.
 _WORTH_STREAMING = 1.01
 
 
@@ -58,13 +58,13 @@ class Estimate:
     disk_bytes: int
     #: What "auto" holds in RAM of the trained weights, their gradients and their optimizer state.
     trained_in_ram: dict[str, int]
-    #: What clipping and the optimizer then add to its step. With all on the device, 0: not counted.
+    #: What clipping and the optimizer add to a step of "auto". 0 if nothing leaves the device.
     update_seconds: float
     policies: dict[str, Outcome]
-    #: With the weights planned if that lowers the floor, and the gradients and state as placed.
+    #: The profile with the lowest floor, with gradients and optimizer state where "auto" has them.
     _profile: Profile = field(repr=False, compare=False)
     _training: Training = field(repr=False, compare=False)
-    #: What all of those three would take of the RAM, if that has too little room. Otherwise 0.
+    #: The RAM that trained weights, gradients and state need, if the host has too little. Else 0.
     _unmet_ram_bytes: int = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -174,7 +174,7 @@ def estimate(
         host_budget: A cap on pinned host memory; 0 for no offloading.
         ram: The host's memory, of which offloading takes its default share.
         weights: As for `apply`, with the model still on the host.
-        trained: As for `apply`. Only a GPU's are taken to leave the device.
+        trained: As for `apply`. The estimate moves them off the device only for a GPU.
         quantize: "fp8", "int8" or "nf4", for the frozen linear layers of the blocks.
         loss: Takes what the model returns. By default its own loss, or else a squared error.
         autocast: The dtype of the `torch.autocast` that training runs under, if any.

@@ -12,10 +12,10 @@ from .clips import Clip, Geometry
 
 @dataclass(frozen=True)
 class Family:
-    #: Of the latent, after the batch: Channels, Frames, Height and Width, or a row of Tokens.
+    #: The latent's dimensions after the batch: Channels, Frames, Height, Width, or Tokens.
     layout: str
     vae_stride: Clip
-    #: The standard one. A model of images has one frame.
+    #: The standard clip. An image model has one frame.
     clip: Clip
     text_tokens: int = 512
     #: Where the pipeline, and not the model, packs cells into tokens.

@@ -36,7 +36,7 @@ _TIME_IDS = 6
 
 @dataclass(frozen=True)
 class Batch:
-    """Tensors are on the meta device, but for those that models read. All text is in use."""
+    """Makes meta inputs, or real ones where models read the contents. No text token is masked."""
 
     config: Mapping[str, Any]
     family: Family
@@ -141,7 +141,7 @@ def _llama_layers(batch: Batch) -> Tensor:
 
 
 def _clip_image(batch: Batch) -> Tensor | None:
-    """With a first and a last frame, the two come as two samples."""
+    """CLIP's image embedding. A first and a last frame come as two samples."""
     width, tokens = batch.config.get("image_dim"), batch.config.get("pos_embed_seq_len")
     if not width:
         return None
@@ -150,14 +150,14 @@ def _clip_image(batch: Batch) -> Tensor | None:
 
 
 def _siglip_image(batch: Batch) -> Tensor | None:
-    """It is real, since HunyuanVideo 1.5 looks whether it is all zeros."""
+    """A real tensor, since HunyuanVideo 1.5 checks whether the embedding is all zeros."""
     width = batch.config.get("image_embed_dim")
     one = torch.ones((), dtype=batch.dtype)
     return one.expand(batch.size, _SIGLIP_IMAGE_TOKENS, width) if width else None
 
 
 def _faces(batch: Batch) -> Tensor:
-    """Wan Animate's, for each frame but those of the first latent, which is the reference image."""
+    """Wan Animate's face crops. The first latent frame is the reference image, and has none."""
     side = batch.setting("motion_encoder_size")
     return batch.floats(3, max(batch.frames - batch.family.vae_stride.frames, 1), side, side)
 

@@ -22,7 +22,7 @@ class Job:
     latent: Clip
     batch_size: int
     training: Training
-    #: Whether its step is sketched, which is quicker and tells as well what fits.
+    #: Whether to trace with most blocks left out (sketch.py), which is quicker.
     is_sketched: bool = False
 
     @property
@@ -34,7 +34,7 @@ class Job:
         return self._trace_at(self.latent)
 
     def checked(self) -> tuple[Trace, Job]:
-        """The whole step, and the job to search from: a sketched one, if that gives the same."""
+        """The full trace, and the job for searches to use: a sketched job, if its sizes agree."""
         sketched = dataclasses.replace(self, is_sketched=True)
         whole = self.traced
         with contextlib.suppress(ArgumentError, ValueError):  # It may need all of its blocks.

@@ -104,7 +104,7 @@ def _fused_rms_norm(
 
 @functools.cache
 def _opened(function: Any) -> Callable[..., Any]:
-    """A function of `torch.nn.functional` that does not hand itself to a mode as a whole."""
+    """A copy of `function` that skips `__torch_function__`, so a mode sees the calls inside."""
     checks = dict.fromkeys(("has_torch_function", "has_torch_function_variadic"), lambda *_: False)
     names = function.__globals__ | checks
     return types.FunctionType(function.__code__, names, None, function.__defaults__)

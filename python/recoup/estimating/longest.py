@@ -32,7 +32,7 @@ class Lengths:
                 self._trace(length)
 
     def longest(self, policy: Policy, doubt_bytes: int, *, checks_next: bool) -> int:
-        """That leaves `doubt_bytes` to spare, or 0.
+        """The greatest length that leaves `doubt_bytes` to spare, or 0.
 
         The answer is traced too, and with `checks_next` so is the length after it.
         """
@@ -76,14 +76,14 @@ def greatest(spare: Callable[[int], int], first: list[int], most: int) -> int:
 
 
 def _crossing(found: dict[int, int]) -> int | None:
-    """Where the line through the two closest calls reaches zero."""
+    """Where the line through the two points nearest to zero crosses zero."""
     near, far = sorted(found, key=lambda number: abs(found[number]))[:2]
     slope = (found[far] - found[near]) / (far - near)
     return int(near - found[near] / slope) if slope < 0 else None
 
 
 def _blend(near: Trace, far: Trace, share: float) -> Trace:
-    """Sizes that lie `share` of the way from one to the other. Times do not move a floor."""
+    """Interpolates sizes from `near` to `far`. Times stay, since the floor ignores them."""
 
     def mix(a: Any, b: Any, name: str) -> Any:
         if isinstance(a, dict):

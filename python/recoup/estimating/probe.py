@@ -81,7 +81,7 @@ def _measure_bandwidth(device: torch.device) -> float:
 
 
 def _measure_tier(device: torch.device, folder: str | None) -> tuple[float, int]:
-    """A tier follows the speed of its own transfers, so a few offloaded steps tell it."""
+    """A tier times its own transfers, so a few offloaded steps give its rate."""
     model = nn.Sequential(*(nn.Sigmoid() for _ in range(8)))
     handle = apply(model, policy="offload", blocks=nn.Sigmoid, offload_dir=folder)
     try:

@@ -27,7 +27,7 @@ def format_like(quantization_config: object) -> str | None:
 
 
 def stand_ins(model: nn.Module, blocks: list[nn.Module], name: str | None) -> dict[int, nn.Module]:
-    """By a layer's id: for those that are quantized, and as `name` for the blocks' frozen ones."""
+    """Stand-ins by layer id: for quantized layers, and in format `name` for frozen block layers."""
     in_blocks = {
         id(layer)
         for block in blocks
@@ -48,7 +48,7 @@ def stand_ins(model: nn.Module, blocks: list[nn.Module], name: str | None) -> di
 
 
 def _format_of(weight: Tensor) -> str | None:
-    """Where the layer's own code cannot be copied to the meta device."""
+    """The format of a quantized weight whose layer cannot run on the meta device, or None."""
     if hasattr(weight, "quant_state"):
         return "nf4"
     if hasattr(weight, "SCB"):

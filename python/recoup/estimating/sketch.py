@@ -16,7 +16,7 @@ from .trace import block_paths, trace
 from .traced import Trace, Training
 from .weights import total_bytes
 
-#: A list keeps the blocks up to this one, which is repeated, and its last.
+#: The index of the block that stands for those left out. Earlier blocks and the last are kept.
 _REPEATED = 2
 _LEAST_BLOCKS = 8
 MOST_NOISE_BYTES = 2**24
@@ -25,7 +25,7 @@ _BACKWARD = ("backward_level_bytes", "after_backward_bytes")
 
 
 def sketch(model: nn.Module, inputs: object, training: Training) -> Trace:
-    """Its sizes are those of a whole trace if `agree` finds so once. Its times are not."""
+    """Traces a shortened model. Trust its sizes once `agree` has passed, and never its times."""
     with _shortened(model) as copies:
         traced = trace(model, inputs, training, copies)
     calls = traced.step.calls
@@ -51,7 +51,7 @@ def agree(sketched: Trace, whole: Trace) -> bool:
 
 
 def long_lists(model: nn.Module) -> dict[str, nn.ModuleList]:
-    """Of blocks, by their paths. Without any, a sketch is a whole trace."""
+    """The lists of blocks that are worth shortening, by path. With none, a sketch is a trace."""
     paths = dict.fromkeys(path.rpartition(".")[0] for path in block_paths(model, None))
     return {
         path: blocks
@@ -80,7 +80,7 @@ def _end_with(blocks: nn.ModuleList, rest: list[nn.Module]) -> None:
 
 
 def _with_copies(calls: Table, at: int, count: int, gradients_bytes: int) -> Table:
-    """A level rises with what earlier blocks have left, and with later blocks' gradients."""
+    """Repeats call `at`. Memory grows by earlier blocks' leftovers and later blocks' gradients."""
     forward, backward = calls[_FORWARD[0]], calls[_BACKWARD[0]]
     left_bytes = dict.fromkeys(_FORWARD, forward[at] - forward[at - 1])
     left_bytes |= dict.fromkeys(_BACKWARD, backward[at] - backward[at - 1] + gradients_bytes)

@@ -30,7 +30,7 @@ from .weights import footprint, total_bytes
 def trace(
     model: nn.Module, inputs: object, training: Training, copies: Mapping[str, int] | None = None
 ) -> Trace:
-    """`copies` counts the weights of some blocks, by their paths, so many more times."""
+    """`copies` maps a block's path to how many extra times its weights are counted."""
     paths = block_paths(model, training.blocks)
     with contextlib.suppress(NeedsContents):
         return _trace(unwrap(model), paths, inputs, training, copies or {}, SMALL_BYTES)
@@ -99,13 +99,13 @@ def _trace(
         chosen = set(map(id, parameters)) if training.ranks == 1 else set()
         sizes = [bytes_of([w for w in weights if id(w.parameter) in chosen]) for weights in found]
         profile.calls[column] = [sizes[block] for block in profile.calls["block"]]
-    _ = profile.planner  # It checks the sizes.
+    _ = profile.planner  # Building the planner checks the sizes.
     after_step_bytes = new_gradients_bytes + held.optimizer_step_bytes
     return Trace(profile, training, held, held_bytes, after_step_bytes, max(tokens, default=None))
 
 
 class _Gradients:
-    """Notes which parameters get one, and shrinks it to a shard as FSDP does."""
+    """Notes which parameters get a gradient, and shrinks each gradient to a shard as FSDP does."""
 
     def __init__(self, model: nn.Module, training: Training) -> None:
         self.trained: list[Tensor] = []

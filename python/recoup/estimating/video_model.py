@@ -133,7 +133,7 @@ class VideoModel:
 
     @property
     def most_length(self) -> int:
-        """Of a clip, as `Geometry` numbers them."""
+        """The length of the longest clip, as `Geometry` numbers lengths."""
         cells = self._most_patches * self.geometry.patch.frames
         return self.geometry.length_of(Clip(cells, 1, 1)) if self.family.is_video else 1
 
@@ -194,7 +194,7 @@ class VideoModel:
 
 
 def _loss(output: object) -> Any:
-    """Of all that is predicted, such as the video and its audio."""
+    """The squared error of every prediction, such as the video and its audio."""
     errors = [squared_error(t) for t in trees.tensors_in(output, []) if t.requires_grad]
     return sum(errors[1:], errors[0]) if errors else None
 

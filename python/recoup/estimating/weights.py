@@ -43,10 +43,10 @@ class Footprint:
     """On one rank."""
 
     weights_bytes: int
-    #: Of the weights that get a gradient, and of the largest of those.
+    #: The size of all weights that get a gradient, and of the largest such weight.
     trained_bytes: int
     largest_bytes: int
-    #: Those that exist at once when backward ends.
+    #: The gradients that exist when backward ends.
     gradients_bytes: int
     optimizer_bytes: int
     optimizer_step_bytes: int

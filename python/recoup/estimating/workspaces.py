@@ -35,19 +35,19 @@ def _product(args: Sequence[Any]) -> int:
 
 
 def _softmax_backward(args: Sequence[Any]) -> int:
-    """It first multiplies the gradient by the result."""
+    """The kernel first multiplies the gradient by the result."""
     count: int = args[1].nbytes + _contiguous_copies(args)
     return count
 
 
 def _safe_softmax(args: Sequence[Any]) -> int:
-    """It marks the scores that are masked."""
+    """The kernel makes a boolean tensor of the scores that are masked."""
     count: int = args[0].numel()
     return count
 
 
 def _attention_backward(args: Sequence[Any]) -> int:
-    """The kernels want the gradient token by token, and add up the queries' gradient in fp32."""
+    """The kernels copy the gradient to a tokens-first layout, and sum the queries' in fp32."""
     gradient, query, key = args[:3]
     count: int = 4 * query.numel() + _contiguous_copies([gradient.transpose(1, 2)])
     group = query.shape[1] // key.shape[1]
@@ -57,7 +57,7 @@ def _attention_backward(args: Sequence[Any]) -> int:
 
 
 def _flash_attention_backward(args: Sequence[Any]) -> int:
-    """It wants forward's result token by token too."""
+    """FlashAttention also copies forward's result to a tokens-first layout."""
     return _attention_backward(args) + _contiguous_copies([args[4].transpose(1, 2)])
 
 

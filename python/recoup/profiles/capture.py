@@ -24,7 +24,7 @@ from .profile import MOST_BYTES, About, Link, Memory, Policy, Profile
 
 
 def capture(managed: ManagedModel, model: nn.Module | None) -> Profile:
-    """Of the fullest device, if the model is on several. Without a model, of loose functions."""
+    """Profiles the device with the highest peak. `model` is None for `recoup.checkpoint` alone."""
     finished = [(stats, m) for m in managed.clients.values() if (stats := m.native.stats())]
     if not finished:
         raise RecoupError(
@@ -39,7 +39,7 @@ def capture(managed: ManagedModel, model: nn.Module | None) -> Profile:
         else printable(managed.block_names[block] or "the model")
         for block, structure in zip(calls["block"], structures, strict=True)
     ]
-    calls["weight_bytes"] = [  # Those of another model stay where they are.
+    calls["weight_bytes"] = [  # Another model's weights are not streamed by this plan.
         0 if structure is None else count
         for count, structure in zip(calls["weight_bytes"], structures, strict=True)
     ]
@@ -74,7 +74,7 @@ def capture(managed: ManagedModel, model: nn.Module | None) -> Profile:
 
 
 def _with_streaming(profile: Profile, placement: Placement) -> Profile:
-    """Training counts the weights on the device as held before the step. Here plans count them."""
+    """Moves streamable weights out of `held_bytes`, since a profile's plans count them."""
     memory, budget, moved_bytes = profile.memory, profile.budget, placement.held_bytes
     if budget.kind == "extra":
         budget = Budget("extra", budget.bytes + math.ceil(moved_bytes / (1 - memory.extra_margin)))

@@ -84,7 +84,7 @@ def load(path: str | os.PathLike[str]) -> Profile:
 
 
 def _upgrade_version_1(data: dict[str, Any]) -> None:
-    """It knows no streaming and no prices. What is malformed is left for the checks to name."""
+    """Adds the keys that version 1 lacks. Malformed data is left for the later checks to report."""
     data |= {"weights": "keep", "home": None}
     calls, links = data.get("calls"), data.get("links")
     if isinstance(calls, dict) and isinstance(calls.get("graph"), list):

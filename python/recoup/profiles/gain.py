@@ -51,7 +51,7 @@ def describe(profile: Profile, stats: Stats, weights_bytes: int, seconds: float)
 
 
 def _with_more_room(profile: Profile, limit_bytes: int) -> Iterator[tuple[str, Plan]]:
-    """The plans with all the RAM that pays, and with all the room on a drive that pays."""
+    """The plan if RAM were unlimited, and the plan if a drive were, each with advice in words."""
     links = {link.name: link for link in profile.links}
 
     def plan_with(link: Link, home: Link | None) -> tuple[Plan, int]:

@@ -12,7 +12,7 @@ from ..profiles import Plan, Profile
 #: By `recoup_fate`.
 FATES = ("recomputed", "kept", "offloaded", "recomputed")
 _SHARED = 2  # RECOUP_SHARED
-#: Of what a block saves. The statistics of norms and attention are always fp32, and far less.
+#: The share of a block's saved bytes above which fp32 is reported. Norm statistics are far less.
 _NOTABLE_SHARE = 0.02
 _HALF = ("bfloat16", "float16")
 
@@ -43,7 +43,7 @@ class Widened:
 
 @dataclass(frozen=True)
 class Precision:
-    """Of the call that has the most fp32 among what it saves and recomputes."""
+    """The fp32 tensors of the call that saves and recomputes the most fp32."""
 
     block: str
     compute_dtype: str

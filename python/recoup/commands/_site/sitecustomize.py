@@ -14,7 +14,7 @@ sys.path_importer_cache.pop(_folder, None)
 
 _this = sys.modules.pop(__name__)
 try:
-    if importlib.util.find_spec(__name__) is not None:  # The one that this file hides.
+    if importlib.util.find_spec(__name__) is not None:  # The sitecustomize that this file hides.
         importlib.import_module(__name__)
 finally:
     sys.modules.setdefault(__name__, _this)

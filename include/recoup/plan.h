@@ -48,7 +48,7 @@ typedef struct recoup_op {
     int32_t kind;
     double flops, seconds;
     int64_t workspace_bytes;
-    int64_t peak_bytes; /* above the call's forward level, without what only recoup holds */
+    int64_t peak_bytes; /* above `forward_level_bytes`, without what only recoup holds */
 } recoup_op;
 
 typedef struct recoup_save {
@@ -62,12 +62,12 @@ typedef enum recoup_event_kind {
     RECOUP_EVENT_EARLY_DROP, /* before the block's backward began */
 } recoup_event_kind;
 
-/* Something that backward does with a ticket, and what happens until the next such thing. */
+/* Backward's use or drop of a ticket, with the time and memory until the next event. */
 typedef struct recoup_event {
     recoup_id save;
     int32_t kind;
     double seconds;
-    int64_t level_bytes, peak_bytes; /* above the call's backward level, as for an operation */
+    int64_t level_bytes, peak_bytes; /* above `backward_level_bytes`, as for an operation */
 } recoup_event;
 
 enum recoup_graph_flag {
@@ -118,7 +118,7 @@ typedef enum recoup_fate {
 typedef struct recoup_call {
     int32_t graph;
     int32_t block; /* its place among the model's blocks, from 0 */
-    int32_t index; /* its place in its own list of blocks */
+    int32_t index; /* its place in its own list of blocks, such as a ModuleList */
     int64_t forward_level_bytes, backward_level_bytes;
     int64_t after_forward_bytes, after_backward_bytes; /* peaks until the next call */
     int64_t weight_bytes; /* the block's frozen weights that could be streamed */
@@ -139,7 +139,7 @@ RECOUP_API recoup_status recoup_profile_new(const recoup_graph *graphs, size_t g
 RECOUP_API void recoup_profile_free(recoup_profile *profile);
 RECOUP_API int64_t recoup_profile_lead_in_bytes(const recoup_profile *profile);
 
-/* Both return NULL past the last. What they return belongs to the profile. */
+/* Both return NULL for an index past the end. The result belongs to the profile. */
 RECOUP_API const recoup_graph *recoup_profile_graph(const recoup_profile *profile, size_t index);
 RECOUP_API const recoup_call *recoup_profile_call(const recoup_profile *profile, size_t index);
 
@@ -151,8 +151,8 @@ typedef struct recoup_link {
     double out_bytes_per_second, in_bytes_per_second;
     double latency_seconds;          /* of one transfer, whatever its size */
     double compute_seconds_per_byte; /* what moving a byte one way takes from compute */
-    /* Others need this memory too, so plans take it only where it buys time. Its last
-     * `scarce_bytes` are taken only for the floor, or where a GiB buys 0.5% of a step. */
+    /* Whether others need this memory too, so that plans take it only to save time. The last
+     * `scarce_bytes` are taken only to reach the floor, or where a GiB saves 0.5% of a step. */
     bool frugal;
     size_t scarce_bytes;
 } recoup_link;
@@ -160,18 +160,18 @@ typedef struct recoup_link {
 typedef enum recoup_streaming_kind {
     RECOUP_STREAM_NONE, /* weights are part of what is held at the step's start */
     RECOUP_STREAM_AUTO,
-    RECOUP_STREAM_ALL, /* that have a home */
+    RECOUP_STREAM_ALL, /* all weights that have a home */
 } recoup_streaming_kind;
 
 /* A streamed block's weights have a home off the device, and come into a slot for each use. They
- * are fetched whole, as soon as a slot is free, unless they are still in one.
+ * are fetched whole as soon as a slot is free, unless a slot still holds them.
  *
  * With streaming, the step's start holds none of the calls' `weight_bytes`: the limit and the
- * plan's peak include the slots and the weights that stay. */
+ * plan's peak include the slots and the weights that stay on the device. */
 typedef struct recoup_streaming {
     recoup_streaming_kind kind;
-    /* They lie behind `home_link` already, and take none of its capacity. If not, each streamed
-     * block takes room in the first link that has it. */
+    /* Whether the weights are in the tier of `home_link` already, and take none of its capacity. If
+     * not, each streamed block takes room in the first link that has enough. */
     bool has_home;
     int32_t home_link;
     int32_t slots; /* 0 leaves it to the planner */
@@ -185,7 +185,7 @@ typedef struct recoup_request {
     recoup_link links[RECOUP_MAX_TIERS]; /* in order of preference */
     size_t link_count;
     recoup_streaming streaming;
-    bool frugal; /* nobody chose the limit, so take none of it for a gain that is noise */
+    bool frugal; /* the limit is automatic, so spend no memory on a negligible gain in time */
     /* What recording one operation adds to the step. Above 0, a block is re-run where that is
      * cheaper than recording and replaying it; at 0, only where the limit needs it. */
     double record_seconds;
@@ -199,7 +199,7 @@ typedef struct recoup_call_plan {
     const uint8_t *fates; /* a recoup_fate for each value of the call's graph */
     bool rerun;
     bool untaped;  /* the plan counts on its operations not being recorded */
-    bool streamed; /* its block's weights */
+    bool streamed; /* whether its block's weights are streamed */
     recoup_bytes bytes;
     double replay_seconds;
 } recoup_call_plan;
@@ -207,14 +207,14 @@ typedef struct recoup_call_plan {
 typedef struct recoup_transfer {
     int32_t call;
     recoup_id value;
-    int32_t tier; /* RECOUP_NONE if no tier had room, so that it stays */
+    int32_t tier; /* RECOUP_NONE if no tier had room, so the value stays on the device */
     int64_t bytes;
     double out_from_seconds, out_until_seconds, in_from_seconds, in_until_seconds;
 } recoup_transfer;
 
 /* A block's weights on their way into a slot. */
 typedef struct recoup_load {
-    int32_t call; /* the first that needs them */
+    int32_t call; /* the first call that needs these weights */
     int32_t tier;
     int64_t bytes;
     double from_seconds, until_seconds;
@@ -229,13 +229,13 @@ typedef struct recoup_point {
 
 /* A plan, and what the simulator predicts for it. Read it, and free it with recoup_plan_free. */
 typedef struct recoup_plan {
-    bool fits; /* if not, this is the leanest plan */
+    bool fits; /* if not, this is the plan with the lowest peak */
     int64_t peak_bytes;
-    int32_t peak_call; /* RECOUP_NONE before the first */
+    int32_t peak_call; /* RECOUP_NONE if the peak comes before the first call */
     bool peak_in_backward;
     double seconds, plain_seconds, replay_seconds, stall_seconds, replay_flops;
     recoup_bytes bytes;
-    int64_t tier_bytes[RECOUP_MAX_TIERS]; /* with the homes that take room */
+    int64_t tier_bytes[RECOUP_MAX_TIERS]; /* including weights' homes that take capacity */
     int32_t weight_slots;
     int64_t staying_bytes, slot_bytes; /* of weights, on the device throughout the step */
     int64_t streamed_bytes;            /* of all loads */
@@ -246,8 +246,8 @@ typedef struct recoup_plan {
     size_t call_count, transfer_count, load_count, point_count;
 } recoup_plan;
 
-/* The profile is not const because it keeps what the search finds, for the next plan. The plan does
- * not refer to it. Equal requests get equal plans, and any limit from the floor's peak up fits.
+/* The profile is not const because it caches search results for the next plan. The plan does not
+ * refer to the profile. Equal requests get equal plans, and any limit at or above the floor fits.
  * Planning needs no device, and does no I/O. */
 RECOUP_API recoup_status recoup_plan_new(recoup_profile *profile, const recoup_request *request,
                                          recoup_plan **plan);

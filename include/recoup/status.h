@@ -20,7 +20,7 @@ extern "C" {
 
 #define RECOUP_VERSION "0.1.0"
 
-/* That of the library which is loaded. */
+/* The version of the loaded library, which may differ from this header's. */
 RECOUP_API const char *recoup_version(void);
 
 /* The library never aborts or prints. After RECOUP_INVALID, fix the call. After RECOUP_OVER_BUDGET,

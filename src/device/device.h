@@ -13,7 +13,7 @@ typedef struct rc_device {
     recoup_device traits;
     rc_clock *clock; /* NULL on an untimed device */
     rc_costs costs;  /* since the step began */
-    /* The user is giving the step up. Cleaning up must not have to wait for new transfers. */
+    /* The user has interrupted the step, so no new offload starts that would delay the clean-up. */
     bool is_interrupted;
     /* Transfers that failed, or found no room where a plan had counted on it. */
     uint64_t failed_transfers;

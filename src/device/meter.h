@@ -1,10 +1,10 @@
 /* Reads a device's memory during one step. All bytes count from the step's start.
  *
- * The *level* is what is in use apart from what only recoup holds, so no plan can change it.
+ * The *level* is the memory in use without what only recoup holds, so no plan can change it.
  *
- * A GPU's allocator gives only bounds on the peak between two readings, and the upper one can be
- * wildly off. The meter believes it up to `plausible_bytes` above the lower one. Only the lower
- * one is ever held against a budget. */
+ * A GPU's allocator gives only bounds on the peak between two readings, and the upper bound can be
+ * far too high. The meter caps it at `plausible_bytes` above the lower bound. Only the lower bound
+ * is ever compared with a budget. */
 #ifndef RC_METER_H
 #define RC_METER_H
 
@@ -15,13 +15,13 @@ typedef struct rc_meter {
     int64_t start_bytes;
     int64_t record_bytes; /* the host's own records, which its readings leave out */
     int64_t held_bytes;   /* that only recoup keeps alive; tapes keep this up to date */
-    int64_t moving_bytes; /* on their way to or from a tier; the same */
+    int64_t moving_bytes; /* on their way to or from a tier; tapes update this too */
     int64_t plausible_bytes;
     int64_t level_bytes;               /* at the latest reading */
-    int64_t likely_bytes, least_bytes; /* the step's peak */
+    int64_t likely_bytes, least_bytes; /* the step's peak: an estimate, and a lower bound */
     int64_t peak_level_bytes;          /* since the meter was resumed */
     int64_t gap_peak_bytes;            /* the highest level since the owner last set this */
-    bool has_failed;                   /* a reading has, so the others mean little */
+    bool has_failed;                   /* a reading failed, so the other fields are unreliable */
 } rc_meter;
 
 void rc_meter_start(rc_meter *meter, const recoup_host *host);

@@ -34,8 +34,8 @@ static inline bool rc_rerun_makes(const recoup_value *value) {
     return !(value->flags & (RECOUP_ARGUMENT | RECOUP_SHARED));
 }
 
-/* Whether a re-run can be handed this value. Ranks must all start a re-run at the same ticket, so
- * one that communicates is handed nothing. */
+/* Whether a re-run can reuse this value from forward. A block that communicates reuses nothing,
+ * because all ranks must start its re-run at the same ticket. */
 static inline bool rc_is_reusable(const recoup_graph *graph, recoup_id id) {
     const recoup_value *value = &graph->values[id];
     return (value->flags & (RECOUP_REUSABLE | RECOUP_OVERWRITTEN)) == RECOUP_REUSABLE &&

@@ -101,7 +101,8 @@ double rc_model_growth(const recoup_graph *graph, const recoup_graph *donor) {
     return RC_MAX(ratio(total, donor_total), of_largest);
 }
 
-/* Weights' gradients do not shrink with the input, so only the modelled part may. */
+/* Weights' gradients do not shrink with the input, so `bytes` falls by no more than the
+ * activations' gradients are estimated to fall. */
 static int64_t scale_bytes(int64_t bytes, double growth, int64_t modelled_change_bytes) {
     int64_t scaled = bytes > 0 ? (int64_t)((double)bytes * growth) : bytes;
     int64_t shifted = bytes + modelled_change_bytes;

@@ -18,7 +18,7 @@ void rc_model_event_seconds(recoup_graph *graph);
 /* How much larger `graph` is than `donor`, which has the same structure. */
 double rc_model_growth(const recoup_graph *graph, const recoup_graph *donor);
 
-/* Takes over the donor's backward and its measured rates, scaled to `graph`'s sizes. */
+/* Copies the donor's backward events and measured times, scaled to `graph`'s sizes. */
 recoup_status rc_model_from_donor(recoup_graph *graph, const recoup_graph *donor,
                                   const recoup_device *device);
 

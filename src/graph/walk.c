@@ -52,7 +52,7 @@ static inline void free_if_unneeded(rc_walk *walk, recoup_id value) {
     }
 }
 
-/* Carries a change in one value's claims or whereabouts up to all that it is made from. */
+/* After a value's claims or location change, updates the claims on all that it is made from. */
 static void propagate(rc_walk *walk, recoup_id changed) {
     size_t depth = 0;
     walk->stack[depth++] = changed;

@@ -18,8 +18,8 @@ typedef struct rc_slot {
     int32_t pins; /* by tickets that have handed it out */
     bool resident, kept, stored;
     bool again;   /* RECOUP_RECOMPUTE_EACH */
-    bool handed;  /* to the re-run, in place of running its operation */
-    bool wanting; /* it counts towards its maker being pending */
+    bool handed;  /* given to the re-run, which skips the operation that made it */
+    bool wanting; /* claimed and needing a replay, so its maker is pending */
 } rc_slot;
 
 /* One operation to replay. The re-run of the whole block has the id after the last operation. Its
@@ -31,7 +31,7 @@ typedef struct rc_walk_op {
 } rc_walk_op;
 
 typedef struct rc_walk_actions {
-    /* Takes the outputs for which rc_walk_lacks holds, and lets go of the others. */
+    /* Runs `op`, keeps the outputs for which rc_walk_lacks is true, and frees the others. */
     recoup_status (*run)(void *context, const rc_walk_op *op);
     recoup_status (*load)(void *context, recoup_id value);
     void (*release)(void *context, recoup_id value); /* from the device */
@@ -65,7 +65,7 @@ void rc_walk_unpin(rc_walk *walk, recoup_id value);
 void rc_walk_add_ticket(rc_walk *walk, recoup_id value);
 void rc_walk_drop_ticket(rc_walk *walk, recoup_id value);
 
-/* Frees all that can be had again. Only sound if `retain` has been set since the start. */
+/* Frees all that can be restored again. Only valid if `retain` has been set since the start. */
 void rc_walk_evict(rc_walk *walk);
 
 static inline bool rc_walk_lacks(const rc_walk *walk, recoup_id value, recoup_id op) {

@@ -4,8 +4,8 @@
 #include "graph/graph.h"
 #include "graph/model.h"
 
-/* A much smaller call's backward is mostly its weights' gradients. Scaled up, those would hide
- * where the real peak is, so the modelled backward is the better guide. */
+/* A much smaller call's backward memory is mostly its weights' gradients. Scaled up, those would
+ * hide the real peak, so beyond this ratio of sizes the estimate of graph/model.c is used. */
 #define MOST_BORROWED_GROWTH 2.0
 
 void rc_programs_note_change(rc_programs *programs, rc_program *program) {
@@ -107,7 +107,7 @@ recoup_status rc_programs_borrow_backward(const rc_programs *programs, rc_progra
     double best = 0;
     for (size_t i = 0; i < programs->all.count; i++) {
         const rc_program *other = programs->all.at[i];
-        /* A backward that made no new gradients says nothing of one that does. */
+        /* A backward that added to existing gradients understates one that allocates them. */
         if (other->structure != program->structure || !other->backward ||
             (other->accumulating && !program->accumulating))
             continue;

@@ -1,12 +1,12 @@
-/* The programs that a device has run. Calls that do the same on the same sizes share one, with one
- * curve of memory. Each call has only a level of its own: the least at which the shared curve lies
- * above all that was measured for it. */
+/* The programs that a device has run. Calls that do the same on the same sizes share a program, and
+ * so its curve of memory over time. Each call stores only its *level*: the smallest offset that
+ * lifts the shared curve above all of that call's measurements. */
 #ifndef RC_PROGRAMS_H
 #define RC_PROGRAMS_H
 
 #include "plan/profile.h"
 
-/* The first step includes warm-up, so everything is measured twice, and the second prevails. */
+/* The first step includes warm-up, so everything is measured again in a second step. */
 enum { RC_MEASUREMENTS = 2 };
 
 typedef struct rc_programs {
@@ -29,20 +29,20 @@ typedef struct rc_sample {
 recoup_status rc_programs_learn_forward(rc_programs *programs, const rc_sample *sample,
                                         const recoup_device *device, rc_call *call);
 
-/* After its step: gives `call` its level in backward, and another program if that differs. */
+/* After the step: sets the call's backward level, and changes its program if backward differed. */
 recoup_status rc_programs_learn_backward(rc_programs *programs, const rc_sample *sample,
                                          rc_call *call);
 
-/* Gives a program whose backward has not been seen that of the nearest other size, if any. */
+/* If the program's backward is unmeasured, scales that of the nearest-sized program, if any. */
 recoup_status rc_programs_borrow_backward(const rc_programs *programs, rc_program *program,
                                           const recoup_device *device);
 
-/* The level of a call of `program` for which `measured` was measured. */
+/* The forward level of a call of `program`, from that call's `measured` peaks. */
 int64_t rc_forward_level_bytes(const rc_program *program, const recoup_graph *measured);
 
 void rc_programs_note_change(rc_programs *programs, rc_program *program);
 
-/* Forgets those that nothing else refers to. */
+/* Frees the programs that nothing else refers to. */
 void rc_programs_prune(rc_programs *programs);
 
 static inline bool rc_same_sizes(const rc_program *a, const rc_program *b) {

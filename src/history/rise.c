@@ -1,12 +1,12 @@
-/* A rise that was seen at a smaller size is taken to grow in proportion, until a larger size has
- * shown what becomes of it. That tells a weight's gradient, which stays the same, from a loss. */
+/* A rise seen at a small size is assumed to grow in proportion, until a larger size has been
+ * measured. That tells a weight's gradient, which stays the same, from a loss, which grows. */
 #include "history/rise.h"
 
 #include "base/memory.h"
 
-/* A rise is unusual if it is this many times the least that its size is known to need. */
+/* A rise is unusual if it is over this many times a lowest rise, scaled up to the same size. */
 #define UNUSUAL 1.5
-/* Steps that do the same still differ a little. */
+/* Identical steps still differ a little, so this share of a rise counts as the same rise. */
 #define ALIKE 0.9
 
 void rc_rises_add(rc_rises *rises, rc_rise rise) {

@@ -1,5 +1,5 @@
-/* How far memory has risen in one kind of gap between a model's blocks, such as its loss, at every
- * size seen so far. Nothing is forgotten, and the record does not grow. */
+/* How far memory has risen in one stretch of code outside the blocks, such as the loss, at every
+ * input size seen so far. The record never expires, and has a fixed size. */
 #ifndef RC_RISE_H
 #define RC_RISE_H
 
@@ -7,7 +7,7 @@
 
 enum { RC_OCTAVES = 48 };
 
-/* `size_bytes` stands for the step's shape: it is that of the hidden state before the gap. */
+/* `size_bytes` stands for the step's shape: it is the size of the preceding hidden state. */
 typedef struct rc_rise {
     int64_t size_bytes, bytes;
 } rc_rise;
@@ -15,12 +15,12 @@ typedef struct rc_rise {
 /* The lowest and the highest rise, for each doubling of the size. */
 typedef struct rc_rises {
     rc_rise least[RC_OCTAVES], most[RC_OCTAVES];
-    int first, end; /* the octaves that have any */
+    int first, end; /* the range of indices that have entries */
 } rc_rises;
 
 void rc_rises_add(rc_rises *rises, rc_rise rise);
 
-/* The room that covers all that was ever seen, should it come at this size. */
+/* The memory to leave free so that any rise seen so far would fit, scaled to `size_bytes`. */
 int64_t rc_rises_room_bytes(const rc_rises *rises, int64_t size_bytes);
 
 #endif

@@ -20,7 +20,7 @@ static void forget(rc_timed_call *call) {
     rc_marks_clear(&call->marks);
 }
 
-/* The least of several times is the one least disturbed by warm-up and by other programs. */
+/* The shortest of several times is the least disturbed by warm-up and by other processes. */
 static void take_time(rc_clock *clock, rc_interval interval, bool is_first, double *seconds) {
     double measured = 0;
     if (rc_clock_between(clock, interval.from, interval.until, &measured) && measured >= 0)
@@ -43,7 +43,7 @@ static void take_times(const rc_timed_call *call, rc_clock *clock, rc_programs *
     rc_programs_note_change(programs, program);
 }
 
-/* Goes by the start of the last event, whose end may never have been marked. */
+/* Checks the start of the last event, because its end may never have been marked. */
 static bool is_finished(const rc_marks *marks, rc_clock *clock) {
     double seconds = 0;
     for (size_t i = marks->events.count; i-- > 0;) {

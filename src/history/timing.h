@@ -1,5 +1,5 @@
-/* Times of operations and events. The host runs ahead of the device, so a call leaves marks on the
- * device's clock, and they are read some time after its step. */
+/* Times of operations and events. The CPU runs ahead of the GPU, so a call leaves marks (CUDA
+ * events) on the device's clock, and they are read some time after its step. */
 #ifndef RC_TIMING_H
 #define RC_TIMING_H
 
@@ -26,7 +26,7 @@ typedef RC_LIST(rc_timed_call) rc_timed_calls;
 
 void rc_marks_clear(rc_marks *marks);
 
-/* Takes over `marks`, unless memory is short. */
+/* Takes ownership of `marks`, unless the list cannot grow. */
 void rc_timing_add(rc_timed_calls *calls, rc_program *program, uint64_t step_number,
                    rc_marks *marks);
 

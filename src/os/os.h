@@ -24,7 +24,7 @@ bool rc_os_is_full(int error);
 
 /* --- The process ----------------------------------------------------------------------------- */
 
-/* Differs in a forked child. */
+/* The process id, by which a forked child is detected. */
 int rc_os_process(void);
 
 /* As pthread_atfork. Windows has no fork, so there it does nothing. */
@@ -62,7 +62,7 @@ void rc_condition_signal(rc_condition *condition);
 
 void rc_run_once(rc_once *once, void (*run)(void));
 
-/* The caller fills in the first two, and keeps it in place until it has been joined. */
+/* The caller sets `run` and `argument`, and must not move the struct until the thread is joined. */
 typedef struct rc_thread {
     void (*run)(void *argument);
     void *argument;
@@ -73,12 +73,12 @@ typedef struct rc_thread {
 int rc_thread_start(rc_thread *thread, const char *name);
 void rc_thread_join(rc_thread *thread);
 
-/* Differs between all threads that are alive. */
+/* An id that is unique among running threads. */
 uintptr_t rc_this_thread(void);
 
 /* --- Files ----------------------------------------------------------------------------------- */
 
-/* Stays in place from opening to closing. One thread may read it while another writes. */
+/* The struct must not move while the file is open. One thread may read while another writes. */
 typedef struct rc_os_file {
     int handle; /* a descriptor, or a Windows HANDLE, which fits in 32 bits; -1 while closed */
 #ifdef _WIN32
@@ -100,20 +100,20 @@ int rc_os_check_folder(const char *folder);
 /* Makes a file that vanishes with the process, however that ends. No child process holds it. */
 int rc_os_create(rc_os_file *file, const char *folder);
 
-/* Opens the file of a descriptor of the C library again, for reading. */
+/* Opens a second handle, for reading, to the file behind a C file descriptor. */
 int rc_os_reopen(rc_os_file *file, int descriptor);
 
-/* Also accepts one that failed to open. */
+/* Also accepts a file that failed to open. */
 void rc_os_close(rc_os_file *file);
 
-/* What the user may still write to the file system of a file that was made in `folder`. */
+/* The free space on the file system of `file`, which was created in `folder`. */
 int64_t rc_os_available_bytes(const rc_os_file *file, const char *folder);
 
 /* Direct I/O bypasses the page cache. Its addresses, sizes and offsets are whole pages. */
 int rc_os_set_direct(rc_os_file *file, bool direct);
 
-/* Each makes one attempt to move two parts of memory that follow each other in the file, and
- * returns the bytes moved. The second part may be empty. */
+/* One attempt, as preadv and pwritev, on two `parts` that are adjacent in the file. Returns the
+ * bytes moved. The second part may be empty. */
 int64_t rc_os_read(const rc_os_file *file, const rc_part *parts, uint64_t offset);
 int64_t rc_os_write(const rc_os_file *file, const rc_part *parts, uint64_t offset);
 
@@ -137,7 +137,7 @@ size_t rc_os_page_bytes(void);
 void *rc_os_allocate(size_t bytes);
 void rc_os_free(void *pages, size_t bytes);
 
-/* Advises that such pages will be pinned. */
+/* Advises that pages from rc_os_allocate will be pinned. */
 void rc_os_will_pin(void *pages, size_t bytes);
 
 /* Maps whole pages of a file for reading and writing. Writes reach the file only if `is_shared`. */
@@ -151,7 +151,7 @@ int rc_os_remap(const rc_os_file *file, uint64_t offset, size_t bytes, char *pag
 /* Makes mapped pages resident. On Linux, false where touching them would kill the process. */
 bool rc_os_load_pages(char *pages, size_t bytes, bool for_writing);
 
-/* Leaves mapped pages to their file. None may be a written page of a private mapping. */
+/* Drops mapped pages from the process's RAM. None may be a written page of a private mapping. */
 void rc_os_unload_pages(char *pages, size_t bytes);
 
 typedef enum rc_page_state { RC_PAGE_ABSENT, RC_PAGE_READ, RC_PAGE_WRITTEN } rc_page_state;
@@ -164,11 +164,11 @@ bool rc_os_visit_pages(const char *pages, size_t bytes, rc_page_visitor *visit, 
 typedef struct rc_mapping {
     uintptr_t start, end;
     uint64_t offset;
-    uint64_t inode;   /* tells a replaced file; 0 on Windows, which gives a file's current name */
+    uint64_t inode;   /* detects a replaced file; 0 on Windows, where `path` is always current */
     const char *path; /* empty where the place in the file is not known */
 } rc_mapping;
 
-/* Visits, by address, the process's mappings of files that no write would reach. */
+/* Visits the process's file mappings in order of address, except those that write to their file. */
 void rc_os_visit_mappings(void (*visit)(void *context, const rc_mapping *mapping), void *context);
 
 /* --- How much memory there is ---------------------------------------------------------------- */
@@ -184,11 +184,11 @@ size_t rc_os_resident_bytes(void);
 /* What the C library's heap has handed out, or all memory where that is not known. */
 int64_t rc_os_heap_bytes(void);
 
-/* Gives the system what that heap holds idle. On Windows, PyTorch's tensors are not on it. */
+/* Returns the C heap's free memory to the system. On Windows, tensors are not on that heap. */
 void rc_os_trim_heap(void);
 
-/* What Windows allows this process of a GPU. Beyond the budget on the card, it moves memory to RAM.
- * Beyond the budget in RAM, which pinned memory counts towards, any call of CUDA may fail. */
+/* Windows' budgets for this process's GPU memory. Beyond the budget `on_card`, Windows moves memory
+ * to RAM. Beyond the budget `in_ram`, which includes pinned memory, any CUDA call may fail. */
 typedef struct rc_video_memory {
     struct {
         uint64_t budget_bytes, used_bytes;
@@ -207,7 +207,7 @@ extern const char *const rc_os_cuda_driver;
 /* The library is never unloaded. NULL on failure, with `*cause` valid until the next call. */
 void *rc_os_load_library(const char *path, const char **cause);
 
-/* NULL unless it is loaded already. It is then never unloaded. */
+/* Returns NULL unless the library is loaded already. A library that is found is never unloaded. */
 void *rc_os_find_library(const char *path);
 
 void *rc_os_find_symbol(void *library, const char *name);

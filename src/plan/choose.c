@@ -1,7 +1,7 @@
-/* Each call sits on top of what all earlier calls keep, in forward and again in backward. So the
- * bytes kept so far are the whole state of a dynamic program over the calls. States are merged
- * into buckets, but each keeps its exact bytes, so every result meets the limit. Room in the tiers
- * is given a price. A greedy pass then spends what the buckets and the price left over. */
+/* A call's memory adds to what all earlier calls keep, in forward and again in backward. So dynamic
+ * programming over the calls needs only one state: the bytes kept so far. States are merged into
+ * buckets, but each keeps its exact bytes, so every result meets the limit. Room in the tiers is
+ * given a price. A greedy pass then uses the memory that the buckets and the price left unused. */
 #include "plan/choose.h"
 
 #include <math.h>
@@ -29,7 +29,7 @@ typedef struct chooser {
     rc_offers offers;
     size_t *first;  /* for each call, and one more: where its offers start */
     int64_t *rest;  /* for each call, and one more: the least that it and all after it need */
-    int64_t *slack; /* scratch, as long */
+    int64_t *slack; /* scratch, of the same length */
     size_t *picks;
     state *states;
     trail *trails;
@@ -68,8 +68,8 @@ static recoup_status chooser_init(chooser *c, const rc_problem *problem, const r
     return RECOUP_OK;
 }
 
-/* The offer of least cost at these prices, among those that are in no way above `most`, if given.
- */
+/* The call's cheapest offer at these prices. If `most` is given, skips offers that exceed it in any
+ * kind of bytes, or in seconds. */
 static size_t cheapest(const chooser *c, size_t index, double byte_price, double tier_price,
                        const rc_offer *most) {
     size_t best = c->picks[index];
@@ -88,7 +88,7 @@ static size_t cheapest(const chooser *c, size_t index, double byte_price, double
     return best;
 }
 
-/* The price at which calls that each choose alone just fit. */
+/* The price per kept byte at which the calls just fit if each takes its cheapest offer. */
 static double find_byte_price(const chooser *c, double tier_price) {
     double low = 1e-14;
     double high = 1e-4;
@@ -171,8 +171,8 @@ static bool solve_at_price(chooser *c, double tier_price) {
     return solve(c, 1, tier_price) <= rc_problem_supply_bytes(c->problem, tier_price);
 }
 
-/* Raises the tiers' price until they supply what the calls ask for. A price that the terms bring
- * along is near the right one already. */
+/* Raises the tiers' price until the chosen offers fit in the tiers. If the terms already have a
+ * price, it is nearly right, so the search is shorter. */
 static bool solve_within_capacity(chooser *c) {
     double *price = &c->terms.tier_price;
     bool is_near = *price > 0;
@@ -228,7 +228,7 @@ static void spend_at_falling_prices(chooser *c) {
     static const double shares[] = {1, 0.8, 0.6, 0.4, 0.2, 0.1, 0};
     double tier_price = c->terms.tier_price;
     c->byte_price = find_byte_price(c, tier_price);
-    /* The price stops once just above that of scarce room, as none is on offer below. */
+    /* Add a pass just above the scarce price, since no scarce room is offered below it. */
     double scarce_price = 1.001 * RC_SCARCE_PRICE * c->problem->plain_seconds;
     bool stops = rc_problem_least_price(c->problem) > 0 && tier_price > scarce_price;
     for (size_t i = 0; i < sizeof shares / sizeof *shares; i++) {
@@ -255,7 +255,7 @@ recoup_status rc_choose(const rc_problem *problem, rc_terms *terms, const rc_opt
     return status;
 }
 
-/* The lowest limit at which offloading as little as possible has room. */
+/* The lowest limit at which the choice that offloads least still fits in the tiers. */
 static int64_t floor_within_capacity(chooser *c, int64_t floor_without_tiers_bytes) {
     int64_t low = c->rest[0];
     int64_t high = floor_without_tiers_bytes;

@@ -13,8 +13,7 @@ void rc_cut_free(rc_cut *cut);
  * the time of the operations replayed is least. */
 void rc_cut_solve(rc_cut *cut, double seconds_per_byte, uint8_t *fates);
 
-/* Holding a value that is later overwritten takes a copy, so that is left to those with no maker.
- */
+/* Holding a value that is later overwritten takes a copy, so it is only for opaque values. */
 static inline bool rc_may_hold(const recoup_value *value) {
     return value->maker == RECOUP_NONE || !(value->flags & RECOUP_OVERWRITTEN);
 }

@@ -11,7 +11,7 @@
 
 enum {
     MOST_CUTS = 64,
-    RESOLUTION = 96,        /* sets closer in bytes than this share of the range are merged */
+    RESOLUTION = 96,        /* sets closer than 1/RESOLUTION of the range of bytes are merged */
     SEARCH_EFFORT = 900000, /* operations visited by the local search */
 };
 
@@ -75,7 +75,7 @@ static rc_hold cut_at(search *s, rc_cut *cut, double seconds_per_byte) {
     return hold;
 }
 
-/* The unexplored stretch of the hull that could hide the most, or the count if none is left. */
+/* The index of the hull's unexplored gap of largest area, or `holds->count` if none is left. */
 static size_t widest_gap(const rc_holds *holds) {
     size_t widest = holds->count;
     double largest_area = 0;

@@ -4,7 +4,8 @@
 
 #include "plan/option.h"
 
-/* One value of such a block matters little and takes long to try, so searches try fewer. */
+/* In a block with this many operations, one value matters little and is slow to try, so searches
+ * try fewer. */
 enum { RC_LARGE_BLOCK_OPS = 256 };
 
 typedef struct rc_hold {
@@ -16,7 +17,7 @@ typedef struct rc_hold {
 
 typedef RC_LIST(rc_hold) rc_holds;
 
-/* Sorted by bytes: from the fewest that will do, to the set that replays nothing. */
+/* Fills `holds` in order of bytes: from the smallest possible set, to one that replays nothing. */
 recoup_status rc_holds_find(rc_player *player, rc_holds *holds);
 void rc_holds_clear(rc_holds *holds);
 

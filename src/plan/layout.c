@@ -43,7 +43,8 @@ static void list_transfers(rc_simulation *s, size_t index, const rc_option *opti
         const recoup_value *value = &graph->values[id];
         size_t from = s->forward_from[index];
         bool outlives = value->dies_at == graph->op_count;
-        /* What a re-run is handed leaves at birth: a compiled block shows no use of it. */
+        /* A result that a re-run reuses is offloaded as soon as it is made, because a compiled
+         * block's tape shows no use of it. */
         bool is_handed = option->rerun && rc_is_reusable(graph, id);
         int32_t start =
             is_handed ? RC_MIN(value->born_at + 1, graph->op_count) : value->first_use_at;

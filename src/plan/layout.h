@@ -5,9 +5,9 @@
 
 #include "plan/slots.h"
 
-/* Where a transfer stands in the row of points. */
+/* The points at which a transfer's stages happen. */
 typedef struct rc_course {
-    size_t start, dies, settle, fetch, need; /* `need` is the count of points if it never is */
+    size_t start, dies, settle, fetch, need; /* `need` is point_count if it is never needed */
     double cautious_until_seconds;
 } rc_course;
 
@@ -28,13 +28,13 @@ typedef struct rc_simulation {
     double record_seconds;                /* of all tapes */
     rc_course *courses;
     rc_loader loader;
-    double in_free_at[RECOUP_MAX_TIERS]; /* for each link, which weights and values share */
+    double in_free_at[RECOUP_MAX_TIERS]; /* when each link is free to fetch weights or values */
     size_t *queue;                       /* scratch, for each transfer */
     rc_crest *crests;                    /* scratch, for each point of backward */
 } rc_simulation;
 
-/* Makes the plan, with its points and transfers, from the profile and the request that are set.
- * After a failure too, the caller frees the plan and clears the rest. */
+/* Makes `s->plan`, with its points and transfers, from `s->profile` and `s->request`. Even after a
+ * failure, the caller frees the plan and calls rc_simulation_clear. */
 recoup_status rc_lay_out(rc_simulation *s, const rc_option *const *options);
 void rc_simulation_clear(rc_simulation *s);
 

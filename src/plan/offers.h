@@ -1,4 +1,4 @@
-/* The options that are open to each call under some terms, with what they would cost there. */
+/* An *offer* is an option that a call may take under given terms, with its cost for that call. */
 #ifndef RC_OFFERS_H
 #define RC_OFFERS_H
 
@@ -10,7 +10,7 @@ typedef struct rc_terms {
     int64_t window_bytes; /* left free for transfers beside each call that offloads */
     bool may_offload;
     bool may_rerun;      /* where it is a choice, and the block is not compiled */
-    bool expects_stalls; /* takes compute to wait for every transfer */
+    bool expects_stalls; /* assumes that compute waits for every transfer */
     int buckets;         /* the resolution of the search */
     double tier_price;   /* seconds for a byte of a tier: raised until the choice has room */
 } rc_terms;
@@ -28,8 +28,8 @@ typedef RC_LIST(rc_offer) rc_offers;
 /* The memory that a call needs with this option, above what earlier calls keep. */
 int64_t rc_need_bytes(const rc_call *call, const rc_option *option);
 
-/* Appends those that no other beats, call by call. `first` has room for each call and one more, and
- * is set to where each one's offers start. */
+/* Appends each call's offers, except any that another offer beats. `first` has room for each call
+ * and one more, and is set to the index at which each call's offers start. */
 recoup_status rc_offers_list(const rc_problem *problem, const rc_terms *terms, rc_offers *offers,
                              size_t *first);
 

@@ -18,7 +18,7 @@ static void note_peak(rc_player *player, int64_t bytes) {
     }
 }
 
-/* The peak of forward when all that it saves is held, without the arguments, counted already. */
+/* A re-run's peak: forward with all saved values held. The arguments are counted elsewhere. */
 static int64_t rerun_peak_bytes(const rc_player *player, const rc_walk_op *run) {
     const recoup_graph *graph = player->graph;
     int64_t *dying_bytes = player->dying_bytes;

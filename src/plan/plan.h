@@ -5,7 +5,7 @@
 #include "plan/profile.h"
 #include "plan/timeline.h"
 
-/* Plans under what is set in each call; the request's policy and kind of streaming are not read. */
+/* Uses each call's own settings, and ignores the request's policy and kind of streaming. */
 recoup_status rc_plan_new(const recoup_profile *profile, const recoup_request *request,
                           rc_plan **plan);
 

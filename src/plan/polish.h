@@ -1,4 +1,4 @@
-/* A local search that completes the frontier of a small block. */
+/* A local search that adds to the useful options (the frontier) of a small block. */
 #ifndef RC_POLISH_H
 #define RC_POLISH_H
 

@@ -20,8 +20,8 @@ double rc_least_price(const recoup_link *links, size_t count) {
 }
 
 int64_t rc_supply_bytes(const recoup_link *links, size_t count, double price) {
-    /* Beside a tier that is free, what a frugal one buys is its speed. Only the simulator can judge
-     * that, so its ample part is offered whole. */
+    /* If another tier has no price, a frugal tier adds only speed. Only the simulator can judge
+     * speed, so all of the frugal tier but its scarce part is offered. */
     double share = 1;
     if (rc_least_price(links, count) > 0)
         share = RC_MAX(price - RC_FIRST_PRICE, 0) / (RC_SCARCE_PRICE - RC_FIRST_PRICE);
@@ -43,7 +43,7 @@ static double share_of_step(const recoup_link *link, int64_t bytes) {
 }
 
 double rc_plan_cost_seconds(const recoup_plan *plan, const recoup_request *request) {
-    /* Weights are as well on the device as anywhere: streaming must not look like a saving. */
+    /* The priced peak leaves out weights, so that streaming does not look like a saving. */
     double share = request->frugal ? RC_DEVICE_PRICE * (double)rc_value_peak_bytes(plan) : 0;
     for (size_t i = 0; i < request->link_count; i++)
         share += share_of_step(&request->links[i], plan->tier_bytes[i]);

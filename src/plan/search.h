@@ -4,7 +4,7 @@
 
 #include "plan/slots.h"
 
-/* `placement` may be NULL. Neither the request nor the plan counts the room of its weights. */
+/* `placement` may be NULL. Neither the request nor the plan counts the placed weights' memory. */
 recoup_status rc_search(const recoup_profile *profile, const recoup_request *request,
                         const rc_placement *placement, rc_plan **plan);
 

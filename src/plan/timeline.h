@@ -18,16 +18,16 @@ static inline rc_moment rc_backward_moment(size_t call, int32_t event) {
 }
 
 typedef struct rc_timing {
-    rc_moment settle_at; /* the device's copy goes */
+    rc_moment settle_at; /* when the offload ends, and the device's copy is freed */
     rc_moment fetch_at, need_at;
 } rc_timing;
 
 typedef struct rc_plan {
-    recoup_plan shown;  /* first, so that the two convert */
+    recoup_plan shown;  /* first, so that a recoup_plan pointer can be cast to rc_plan */
     rc_timing *timings; /* for each transfer; those are sorted by call */
     size_t *fetches;    /* the transfers that come back, in order */
     size_t fetch_count;
-    bool keeps_everything; /* of the values, in every call that was the planner's to choose for */
+    bool keeps_everything; /* every call whose fates the planner chose keeps all saved values */
 } rc_plan;
 
 /* The peak without the weights, whose room is the same throughout. */
@@ -37,7 +37,7 @@ static inline int64_t rc_value_peak_bytes(const recoup_plan *plan) {
 
 void rc_plan_free(rc_plan *plan);
 
-/* They are large, and only for reports. */
+/* Frees the plan's points, which are large and are only for reports. */
 void rc_plan_drop_points(rc_plan *plan);
 
 #endif

@@ -6,7 +6,7 @@
 
 enum { LARGE_BYTES = 256 * 1024 };
 
-/* What is left of the past after each transfer: the latest 16 or so count. */
+/* The decay of the moving averages at each transfer: the latest 16 or so count. */
 static const double FADE = 15.0 / 16.0;
 
 rc_gauge rc_gauge_guess(double bytes_per_second, double latency_seconds,

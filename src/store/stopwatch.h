@@ -1,5 +1,5 @@
-/* Times the copies on one stream without waiting for them. A copy that cannot be timed, because
- * many are unread or the driver fails, is left out. Every call needs the context to be current. */
+/* Times the copies on one stream without waiting for them. A copy is left out if all RC_LAPS laps
+ * are unread, or if the driver fails. Every function needs the CUDA context to be current. */
 #ifndef RC_STOPWATCH_H
 #define RC_STOPWATCH_H
 
@@ -12,7 +12,7 @@ typedef struct rc_lap {
     size_t bytes;
 } rc_lap;
 
-/* All zero is a new one. */
+/* A zeroed struct is ready to use. */
 typedef struct rc_stopwatch {
     rc_lap laps[RC_LAPS]; /* a ring */
     size_t read_count, stopped_count;

@@ -11,7 +11,7 @@ struct rc_worker {
     rc_mutex lock;
     rc_condition submitted, finished;
     rc_job *first, *last;
-    const rc_job *awaited; /* so that the jobs ahead of it wake nobody */
+    const rc_job *awaited; /* the job being waited for; only its end signals `finished` */
     bool stopping;
 };
 

@@ -6,7 +6,7 @@ void rc_cell_count(rc_tape *tape, recoup_id value) {
     rc_cell *cell = &tape->cells.at[value];
     const recoup_value *info = &tape->graph.values[value];
     int64_t bytes = cell->place.buffer && cell->is_ours_alone ? rc_own_bytes(info) : 0;
-    /* A spare that is made in every step counts as the program's, so that plans leave room. */
+    /* A spare copy made in every step counts as the model's memory, so that plans leave room. */
     if (cell->spare && !cell->is_always_watched) bytes += info->bytes;
     if (cell->lacks_anchor && !cell->place.buffer) bytes -= info->bytes;
     if (tape->meter) tape->meter->held_bytes += bytes - cell->counted_bytes;
@@ -17,7 +17,7 @@ void rc_cell_count(rc_tape *tape, recoup_id value) {
     cell->moving_bytes = moving_bytes;
 }
 
-/* Only transfers need it, and asking the host takes time. */
+/* NULL without a tier: only transfers need the stream, and asking the host takes time. */
 static void *current_stream(const rc_tape *tape) {
     return tape->tiers->at[0] ? rc_device_stream(tape->device) : NULL;
 }
@@ -130,7 +130,7 @@ static recoup_status fetch(rc_tape *tape, recoup_id value) {
 
 void rc_cell_prefetch(rc_tape *tape, recoup_id value) {
     const rc_place *place = &tape->cells.at[value].place;
-    /* Backward uses a value on its forward's stream, so it must not get another's memory. */
+    /* Backward uses a value on its forward's stream, so do not allocate it on another stream. */
     if (place->parcel && place->stream == current_stream(tape)) (void)fetch(tape, value);
 }
 
@@ -139,7 +139,7 @@ recoup_status rc_cell_load(rc_tape *tape, recoup_id value) {
     recoup_status status = RECOUP_IO;
     if (place->motion == RC_COMING_IN && place->stream != current_stream(tape))
         rc_cell_release(tape, value);
-    /* A fault that passes should not cost the step, so a read gets a second chance. */
+    /* A transient I/O error should not fail the step, so a read is tried twice. */
     for (int attempt = 0; attempt < 2 && status == RECOUP_IO; attempt++) {
         status = fetch(tape, value);
         if (status == RECOUP_OK && place->motion == RC_COMING_IN) status = settle(tape, value);

@@ -5,7 +5,8 @@
 #include "tape/replay.h"
 #include "tape/shed.h"
 
-/* The caller still holds such a value when the call ends, and lets go of it right after. */
+/* Whether the value is in the storage of an unshared argument. The caller still holds that storage
+ * when the call ends, and releases it right after. */
 static bool is_in_own_argument(const recoup_graph *graph, recoup_id id) {
     while (graph->values[id].replaces != RECOUP_NONE) id = graph->values[id].replaces;
     return (graph->values[id].flags & (RECOUP_ARGUMENT | RECOUP_SHARED)) == RECOUP_ARGUMENT;
@@ -32,7 +33,7 @@ static void close_value(rc_tape *tape, recoup_id id) {
     value->dies_at = RC_MIN(value->dies_at, tape->graph.op_count);
     value->first_use_at = RC_MIN(value->first_use_at, tape->graph.op_count);
     if (!cell->place.buffer) return;
-    /* The tape knows of all writes so far; only later ones are news. */
+    /* The tape knows of all writes so far, so reset the host's check to report only later ones. */
     if (host->is_changed) (void)host->is_changed(cell->place.buffer);
     if (tape->is_measured) return;
     cell->is_ours_alone = true;
@@ -46,8 +47,8 @@ void rc_tape_close(rc_tape *tape, const recoup_exit *exit) {
             tape->cells.at[exit->results[i]].is_result = true;
     if (!tape->is_untaped) find_shared(tape);
     graph->flags |= exit->flags & (RECOUP_RERUNNABLE | RECOUP_COMMUNICATES);
-    /* A host prepares for a re-run only where there may be one. That is down to the plan, and must
-     * not make the call look like another program. */
+    /* The host reports RECOUP_RERUNNABLE only if the plan allowed a re-run. Otherwise the flag is
+     * copied from the guide, so that the plan does not make the call look like another program. */
     if (!tape->may_rerun && tape->guide.program && !tape->has_strayed)
         graph->flags |= tape->guide.program->graph.flags & RECOUP_RERUNNABLE;
     for (recoup_id id = 0; id < graph->value_count; id++) close_value(tape, id);

@@ -1,4 +1,4 @@
-/* The end of a call's forward. Between these two, the owner may still choose a re-run. */
+/* The end of a call's forward. The tape's owner may choose a re-run between these functions. */
 #ifndef RC_CLOSE_H
 #define RC_CLOSE_H
 

@@ -4,9 +4,9 @@
 
 #include "plan/plan.h"
 
-/* Where a plan sends an offloaded value, and when the device's copy goes. */
+/* Where a plan sends an offloaded value, and when the device's copy is freed. */
 typedef struct rc_route {
-    const recoup_tier *tier; /* NULL: any tier, and the copy goes at once */
+    const recoup_tier *tier; /* NULL: any tier, and the device's copy is freed at once */
     rc_moment settle_at;
 } rc_route;
 

@@ -1,5 +1,5 @@
-/* A guide only makes this leaner or faster. Whatever it says, a value that is saved and cannot be
- * replayed from what is held is held itself, so no plan can lose one. */
+/* A guide only saves memory or time. Whatever the guide says, a saved value that cannot be replayed
+ * from held values is held itself, so no plan can lose a saved value. */
 #include "tape/record.h"
 
 #include "base/hash.h"
@@ -29,9 +29,9 @@ static recoup_id add_value(rc_tape *tape, recoup_value value) {
     bool is_guided = rc_tape_is_guided(tape, id);
     value.last_use_at = value.born_at;
     value.first_use_at = value.dies_at = NOT_YET;
-    /* What one call of a program finds shared is taken to be shared in all. That suits the text,
-     * but not the hidden state, which comes first: a few blocks may get one that another got too.
-     */
+    /* A value found shared in one call of a program is assumed shared in all. That is right for
+     * text embeddings, but not for the first argument, the hidden state, which only a few blocks
+     * share. */
     bool is_hidden_state = id == 0 && (value.flags & RECOUP_ARGUMENT);
     if (is_hidden_state && (value.flags & RECOUP_SHARED))
         tape->signature = rc_mix(tape->signature, RECOUP_SHARED);
@@ -47,12 +47,12 @@ static recoup_id add_value(rc_tape *tape, recoup_value value) {
     return id;
 }
 
-/* What the program is doing with a value, at a moment when the tape could take hold of it. */
+/* What the model's code is doing with a value, at a moment when the tape could hold it. */
 typedef enum use {
     PASSED,          /* to the block, or to an operation that is never replayed */
     READ_FOR_REPLAY, /* by an operation that may be replayed */
     SAVED,
-    SAVED_UNFINISHED, /* it has taken over tickets, and may be written to again */
+    SAVED_UNFINISHED, /* written in place after it was saved, and may be written to again */
 } use;
 
 static bool holds_as_reserve(const rc_tape *tape, const recoup_value *value) {
@@ -80,7 +80,8 @@ static recoup_fate choose_fate(const rc_tape *tape, recoup_id id, use how) {
     return !is_guided && (is_lean || rc_rule_offloads(tape->rule)) ? RECOUP_OFFLOAD : RECOUP_KEEP;
 }
 
-/* Until the call is over it is not known whether a source is needed, shared, or written to. */
+/* Until the call is over, it is not known whether a source (a value that no recorded operation
+ * made) is needed, shared, or written to. */
 static bool must_offload_later(const rc_tape *tape, recoup_id id, use how) {
     if (how == SAVED_UNFINISHED || how == PASSED) return true;
     uint64_t left_alone = tape->writes->watched & ~tape->writes->written;
@@ -89,8 +90,8 @@ static bool must_offload_later(const rc_tape *tape, recoup_id id, use how) {
     return tape->cells.at[id].is_source && tape->wants_operations && !rc_tape_is_guided(tape, id);
 }
 
-/* Any plan may hold a shared argument at no cost. That is true only if the measurements include
- * it, whether or not this step's plan happens to hold it. */
+/* Plans assume that holding a shared argument is free. That is true only if the measured memory
+ * includes the argument, so a measured call keeps it alive, whatever this step's plan holds. */
 static recoup_status anchor_if_shared(rc_tape *tape, recoup_id id, void *tensor) {
     uint32_t both = RECOUP_ARGUMENT | RECOUP_SHARED;
     if (!tape->is_measured || tape->rule != RC_RULE_PLANNED ||
@@ -152,7 +153,7 @@ void rc_record_let_go(rc_tape *tape, recoup_id value) {
         rc_cell_empty(tape, value);
 }
 
-/* Leaves the tape with the bytes as they were, if a replay may need them. */
+/* Before an in-place write, preserves the old bytes if a replay may need them. */
 static recoup_status prepare_for_write(rc_tape *tape, const recoup_input *input) {
     rc_cell *cell = &tape->cells.at[input->value];
     if (!may_be_replayed_from(tape, input->value)) {
@@ -224,7 +225,8 @@ recoup_status rc_record_before(rc_tape *tape, uint64_t name, recoup_op_kind kind
         RC_TRY(check_value(tape, inputs[i].value));
         if ((unsigned)inputs[i].access > RECOUP_WROTE)
             return rc_fail(RECOUP_INVALID, "there is no kind of access %d", (int)inputs[i].access);
-        /* Holding the result costs no more than the copy that a replay would start from. */
+        /* A write to an opaque value is not replayed: the replay would need a copy of the old
+         * value, which is as large as the result. */
         if (inputs[i].access != RECOUP_READS &&
             tape->graph.values[inputs[i].value].maker == RECOUP_NONE)
             *replayable = false;

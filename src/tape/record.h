@@ -17,7 +17,7 @@ recoup_status rc_record_save(rc_tape *tape, recoup_id value, void *tensor, bool 
 /* Adds an operation that stands for whatever the block does next without reporting it. */
 recoup_status rc_record_point(rc_tape *tape);
 
-/* Frees a value whose ticket went during forward, unless something else may need it. */
+/* Frees a value whose ticket was dropped during forward, unless something else may need it. */
 void rc_record_let_go(rc_tape *tape, recoup_id value);
 
 #endif

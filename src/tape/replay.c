@@ -84,7 +84,7 @@ static recoup_status load(void *tape, recoup_id value) { return rc_cell_load(tap
 
 static void release(void *context, recoup_id value) {
     rc_tape *tape = context;
-    /* The walk takes it to be in a tier. If the transfer failed, the buffer is all there is. */
+    /* The walk assumes that the value is in a tier. If the offload failed, keep the only copy. */
     if (tape->walk.slots[value].stored && !tape->cells.at[value].place.parcel) return;
     if (!tape->cells.at[value].is_reserve) rc_cell_release(tape, value);
 }

@@ -11,7 +11,8 @@ static recoup_status restore_in_backward(rc_tape *tape, recoup_id ticket, bool r
     if (tape->phase == RC_WAITING) rc_tape_free_reserves(tape);
     if (!tape->walk.graph) RC_TRY(rc_tape_rewalk(tape));
     if (!retain) rc_tape_evict(tape);
-    /* Once a pass has freed what its replays came from, their results have to stay. */
+    /* A pass that does not retain the graph frees its replays' inputs, so the tape can never go
+     * back to RC_RETAINED, in which replayed values are evicted. */
     if (tape->phase != RC_CONSUMED) tape->phase = retain ? RC_RETAINED : RC_CONSUMED;
     tape->walk.retain = tape->phase == RC_RETAINED;
     recoup_id value = tape->graph.saves[ticket].value;
@@ -106,7 +107,7 @@ void rc_tape_leave_step(rc_tape *tape) {
     rc_guide_drop_routes(&tape->guide);
     rc_tape_settle_due(tape, RC_NEVER);
     (void)rc_tape_end_watch(tape); /* can only fail to offload */
-    /* What was fetched for a use that never came goes again; its tier still has it. */
+    /* Free values that were prefetched but never used. Their tier still has them. */
     for (recoup_id id = 0; tape->walk.graph && id < tape->graph.value_count; id++)
         if (tape->cells.at[id].place.motion == RC_COMING_IN) rc_cell_release(tape, id);
     rc_tape_free_reserves(tape);

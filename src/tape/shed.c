@@ -1,5 +1,5 @@
-/* Values go one at a time, the one first whose replay adds the least time for each byte. Times are
- * modelled from FLOPs and bytes, as a new shape has not been timed. */
+/* Values are shed one at a time, starting with the cheapest to replay per byte. Times are estimated
+ * from FLOPs and bytes, as a new shape has not been timed. */
 #include "tape/shed.h"
 
 #include <math.h>
@@ -13,8 +13,7 @@ static const recoup_op *maker_of(const recoup_graph *graph, recoup_id value) {
 
 static bool is_intact(const rc_cell *cell) { return rc_cell_is_held(cell) && !cell->is_lost; }
 
-/* A reserve has no spare copy, so a write to it has to be looked for before anything relies on it.
- */
+/* A reserve (see tape.h) has no spare copy, so check it for writes before a replay relies on it. */
 static void update_replayable(rc_tape *tape) {
     const recoup_graph *graph = &tape->graph;
     for (recoup_id id = 0; id < graph->value_count; id++) {
@@ -151,7 +150,7 @@ bool rc_tape_offload_one(rc_tape *tape) {
     rc_guide_drop_routes(&tape->guide);
     for (recoup_id id = 0; id < tape->graph.value_count; id++) {
         const rc_cell *cell = &tape->cells.at[id];
-        /* The caller may yet write to what it still holds, and nothing would see that in a tier. */
+        /* The caller may still write to an argument or result, which a tier's copy would miss. */
         if (!cell->place.buffer || cell->place.parcel || cell->spare || cell->is_lost ||
             (tape->phase == RC_WATCHING && (cell->is_source || cell->is_result)))
             continue;

@@ -18,11 +18,11 @@ static inline bool rc_tape_can_shed(const rc_tape *tape) {
 
 rc_drop rc_tape_cheapest_drop(rc_tape *tape);
 
-/* Both return whether a value went. They leave the tape without a walk: see rc_tape_rewalk. */
+/* Both return whether a value was shed. If so, they clear the tape's walk: see rc_tape_rewalk. */
 bool rc_tape_drop_cheapest(rc_tape *tape);
 bool rc_tape_offload_one(rc_tape *tape);
 
-/* For a call that is still running: gives up all that it can replay, and holds no more such. */
+/* For a call that is still running: frees all replayable values, and holds none from now on. */
 void rc_tape_go_lean(rc_tape *tape);
 
 /* For a call that has just ended: marks as reserves what it holds only so that it can shed. */

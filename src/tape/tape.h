@@ -34,7 +34,7 @@ typedef struct rc_cell {
     void *spare;           /* a copy, in case the caller writes to the buffer */
     void *anchor;          /* keeps a shared argument alive while it is measured: see record.c */
     int64_t counted_bytes; /* its part of the tape's `held_bytes` */
-    int64_t moving_bytes;  /* its part of the meter's */
+    int64_t moving_bytes;  /* its part of the meter's `moving_bytes` */
     int32_t tickets;
     int32_t host_tickets; /* those of them that are the host's own: see recoup_tape_keep */
 
@@ -42,7 +42,7 @@ typedef struct rc_cell {
     bool is_source, is_used, is_saved, is_result;
     bool is_read;     /* by an operation that can be replayed */
     bool is_written;  /* by the latest operation that it was given to */
-    bool came_shared; /* the host said so, and not only an earlier step */
+    bool came_shared; /* the host marked it RECOUP_SHARED in this call */
 
     /* What is to become of it: */
     bool is_held_by_rule;
@@ -55,8 +55,8 @@ typedef struct rc_cell {
     /* How it stands now: */
     bool is_replayable; /* from what is held */
     bool is_lost;       /* its bytes changed while it was held */
-    bool is_ours_alone; /* the program has let go of it */
-    bool lacks_anchor;  /* it proved to be shared too late, and is counted as if it had one */
+    bool is_ours_alone; /* only recoup still holds it */
+    bool lacks_anchor;  /* found shared too late to get an `anchor`, but counted as anchored */
     bool is_needed;     /* scratch, for shed.c */
 } rc_cell;
 
@@ -70,10 +70,11 @@ typedef enum rc_ticket_state {
 typedef struct rc_ticket {
     rc_ticket_state state;
     bool is_hosts;
-    bool has_last_event; /* a profile knows one pass, in which nothing follows a ticket's drop */
+    bool has_last_event; /* its drop is recorded; a profile covers one pass, so no event follows */
 } rc_ticket;
 
-/* What the calls of one block have shown about writes after the call, by rc_value_bit. */
+/* Which values of a block have been watched for writes after a call, and which were written to.
+ * Each value has the bit rc_value_bit. */
 typedef struct rc_writes {
     uint64_t watched, written;
 } rc_writes;
@@ -99,7 +100,7 @@ typedef struct rc_tape {
     rc_holding holding;
     bool is_planned;  /* the guide is a plan's, and not a guess */
     bool is_untaped;  /* it keeps all that is saved, and nothing else is looked at */
-    bool is_measured; /* it notes when the program lets go of each value */
+    bool is_measured; /* it notes when the model's code releases each value */
     bool wants_operations, may_rerun, rerun;
 
     rc_tape_phase phase;
@@ -112,7 +113,7 @@ typedef struct rc_tape {
     RC_LIST(uint64_t) signatures; /* the same, up to each operation */
     RC_LIST(rc_cell) cells;
     RC_LIST(rc_ticket) tickets;
-    RC_LIST(recoup_id) living; /* values that the program may still hold */
+    RC_LIST(recoup_id) living; /* values that the model's code may still hold */
     RC_LIST(rc_outgoing) outgoing;
     int32_t live_tickets, matmuls;
     struct {

@@ -4,13 +4,13 @@
 
 #include "tape/tape.h"
 
-/* What comes from outside the block and is no larger is copied, and not watched. */
+/* An input from outside the block, up to this size, is copied instead of watched for writes. */
 enum { RC_SMALL_STATE_BYTES = 1 << 20 };
 
-/* For a call that has just ended, and been walked. Starts the offloads that waited for that. */
+/* Call this when the call has ended, after rc_tape_rewalk. Also starts the deferred offloads. */
 recoup_status rc_tape_begin_watch(rc_tape *tape);
 
-/* Lets go of the spare copies, or puts them in place of what has been written to. */
+/* Frees the spare copies. A value that has been written to is replaced by its spare instead. */
 recoup_status rc_tape_end_watch(rc_tape *tape);
 
 #endif

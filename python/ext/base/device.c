@@ -57,7 +57,8 @@ static bool is_ctrl_c(PyObject *type) {
     return type && PyErr_GivenExceptionMatches(type, PyExc_KeyboardInterrupt);
 }
 
-/* What a signal's handler raises is raised again as soon as Python runs, wherever that is. */
+/* Runs Python's signal handlers. An exception from a handler, such as KeyboardInterrupt, cannot be
+ * raised here, so it is raised as soon as Python code runs again. */
 static bool is_interrupted(void *context) {
     waiting(context, false);
     pending_error earlier = error_set_aside();

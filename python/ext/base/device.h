@@ -6,8 +6,8 @@
 
 void fill_in_device_callbacks(Ledger *ledger, recoup_host *host);
 
-/* ledger_leave, for the calls that begin and end a step or a forward. Reading the memory is part
- * of calls that cannot fail, so these raise its error. */
+/* ledger_leave, for the calls that begin and end a step or a forward. Also raises any earlier error
+ * from `read_memory`, because the calls that read memory cannot report a failure. */
 int leave_step_call(Ledger *ledger, recoup_status status);
 
 #endif

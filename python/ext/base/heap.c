@@ -26,7 +26,7 @@ static struct {
     size_t room, count;
     int64_t live_bytes, peak_bytes[HEAP_READERS];
     int64_t summed_bytes;    /* of all allocations so far */
-    int64_t collected_bytes; /* freed by chance, which the engine is not shown */
+    int64_t collected_bytes; /* freed by the GC or another thread; still counted for the engine */
     int64_t step_began_at;
     uintptr_t step_thread;
     heap_alarm alarm;

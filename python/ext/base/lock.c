@@ -45,7 +45,7 @@ void ledger_stash_error(Ledger *ledger) {
         PyErr_Fetch(&ledger->error_type, &ledger->error, &ledger->error_traceback);
 }
 
-/* The library has got by without what failed, but Ctrl-C must not be lost. */
+/* Drops a callback's error that the engine has recovered from. Ctrl-C is delivered again. */
 static void forget_error(Ledger *ledger) {
     if (!ledger->error_type) return;
     if (PyErr_GivenExceptionMatches(ledger->error_type, PyExc_KeyboardInterrupt))
@@ -89,7 +89,7 @@ int ledger_leave(Ledger *ledger, recoup_status status) {
 }
 
 void ledger_do(Ledger *ledger, chore work) {
-    /* Without memory for the list, all that can be done is to leak. */
+    /* If the list cannot grow, the chore is skipped and its object leaks. */
     if (!RC_PUSH(ledger->chores, work) || !ledger_try_enter(ledger)) return;
     Py_INCREF((PyObject *)ledger);
     unlock(ledger);

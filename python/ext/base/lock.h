@@ -22,14 +22,14 @@ typedef struct Ledger {
     PyObject *read_memory, *stream; /* may be None */
     long ordinal;                   /* as Tensor.get_device() gives it */
     bool is_cpu;
-    rc_mutex lock;       /* Python's own reads the clock each time */
+    rc_mutex lock;       /* not a PyThread lock, which reads the clock each time */
     unsigned long owner; /* a thread, or 0 */
     int nested_entries;  /* by the owner, from user code that a re-run calls */
     pending_error reading_error;
     PyThreadState *waiting;
     RC_LIST(chore) chores;
     PyObject *error_type, *error, *error_traceback; /* from a callback */
-    /* By storage: the copies that the latest node of backward was given, or NULL. */
+    /* The copies of saved tensors given to the latest autograd node, by storage; or NULL. */
     PyObject *copies;
     const void *copies_call;
     long long copies_node;
@@ -41,8 +41,8 @@ typedef struct Client {
     int32_t block_count;
 } Client;
 
-/* For cleaning up while an exception may be on its way. Any error in between is dropped, except
- * that Ctrl-C is delivered again. */
+/* These bracket clean-up code that may run while an exception is set. An error raised between them
+ * is dropped, except that Ctrl-C is delivered again. */
 pending_error error_set_aside(void);
 void error_take_back(pending_error pending);
 
@@ -57,8 +57,8 @@ bool ledger_try_enter(Ledger *ledger);
 /* For calls that touch no tape, and so may also be made from a hook during a re-run. */
 int ledger_enter_nested(Ledger *ledger);
 
-/* After a failure: whether that was for lack of memory, and the tapes could give some up. If so,
- * the exception is cleared. A replay, which has entered the ledger, sheds by itself. */
+/* If the current exception is OutOfMemoryError, sheds values. If any were shed, clears the
+ * exception and returns true. False inside a replay, where the engine does the shedding. */
 bool ledger_sheds_for_retry(Ledger *ledger);
 
 /* Runs the chore now if the ledger is free, or else as soon as it is. Raises nothing. */
@@ -67,7 +67,7 @@ void ledger_do(Ledger *ledger, chore work);
 /* Sets the current exception aside until the library returns. */
 void ledger_stash_error(Ledger *ledger);
 
-/* Enters its ledger, unless it has been closed. */
+/* Enters the client's ledger. Raises if the client has been closed. */
 int client_enter(Client *self);
 int client_enter_nested(Client *self);
 

@@ -4,7 +4,7 @@
 
 enum { BUCKETS = 512 };
 
-/* By identity, since an operator's own hash is written in Python. */
+/* A hash table keyed by the operator's address, since its __hash__ is written in Python. */
 static operator_info *buckets[BUCKETS];
 
 static int describe(operator_info *info) {

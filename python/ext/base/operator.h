@@ -9,7 +9,7 @@ enum operator_trait {
     IS_VIEW = 1,
     BUMPS_VERSION = 2, /* though it only changes how its first argument views memory */
     IS_REPEATABLE = 4,
-    IS_DECLARED = 8, /* so it is trusted inside an autograd.Function too */
+    IS_DECLARED = 8, /* known to be repeatable, so trusted inside an autograd.Function too */
     MAY_DRAW = 16,
     LEAVES_BLANK = 32,
     TAKES_DTYPE = 64,
@@ -24,13 +24,13 @@ enum operator_trait {
 };
 
 typedef struct operator_info {
-    PyObject *key;                 /* what it is looked up by */
+    PyObject *key;                 /* the argument of operator_of */
     PyObject *function, *callable; /* the operator, and the fastest way to call it */
     PyObject *written_keywords;    /* a frozenset */
     uint64_t name;
     uint64_t written;    /* a bit for each positional argument */
-    uint64_t statistics; /* arguments that are only updated, if `training` is true */
-    int training;        /* a position */
+    uint64_t statistics; /* a bit for each running statistic, only updated if `training` is true */
+    int training;        /* the position of the `training` argument */
     int sized_by, along; /* for its FLOPs: an argument, and a dimension of that */
     unsigned traits;
     recoup_op_kind kind;

@@ -4,7 +4,7 @@
 
 #include "ext/base/lock.h"
 
-/* How a tensor views its storage. The objects are references. */
+/* How a tensor views its storage. The PyObjects are owned references. */
 typedef struct geometry {
     PyObject *size, *stride, *offset, *dtype;
     int32_t element_bytes;
@@ -25,7 +25,7 @@ double geometry_elements(const geometry *view);
 long long geometry_span_bytes(const geometry *view);
 bool geometry_is_dense(const geometry *view);
 
-/* Of a weak reference. */
+/* Whether the target of a weak reference still exists. */
 bool is_alive(PyObject *weak);
 
 /* The bytes of the tensor's storage, or -1. */
@@ -34,15 +34,15 @@ long long storage_size(PyObject *tensor);
 /* -1, with no exception, for a tensor that has no version. */
 long long tensor_version(PyObject *tensor);
 
-/* A tape keeps thousands of small containers that are part of no cycle. Left in sight, they would
- * set off the garbage collector's full passes. */
+/* A tape keeps thousands of small containers that are part of no cycle. If the garbage collector
+ * tracked them, they would trigger full collections. */
 static inline void hide_from_collector(PyObject *container) { PyObject_GC_UnTrack(container); }
 
 static inline bool is_tensor(PyObject *object) {
     return PyObject_TypeCheck(object, (PyTypeObject *)TORCH(Tensor));
 }
 
-/* Whether it is what its storage holds, unlike a subclass that has a dispatch of its own. */
+/* Whether the tensor's data is simply its storage, unlike a subclass with its own dispatch. */
 static inline int tensor_is_plain(PyObject *tensor) {
     PyObject *type = (PyObject *)Py_TYPE(tensor);
     if (type == TORCH(Tensor) || type == TORCH(Parameter)) return 1;
@@ -60,12 +60,13 @@ PyObject *call_alias(PyObject *tensor);
 /* Leaves the tensor with its version counter and no memory, where its kind allows. */
 void empty_out(const Ledger *ledger, PyObject *tensor);
 
-/* Makes and enters a context manager, and leaves and consumes it. Leaving raises nothing. */
+/* guard_enter enters the context manager `factory()`. guard_leave exits it, releases the reference,
+ * and raises nothing. */
 PyObject *guard_enter(PyObject *factory);
 void guard_leave(PyObject *guard);
 
-/* Another view of the tensor's storage, in its own dtype. The second is faster, but its result may
- * not share the version counter, so it is not for autograd. */
+/* Another view of the tensor's storage, in the tensor's dtype. strided_view_for_replay is faster,
+ * but its result may not share the version counter, so it is not for autograd. */
 typedef PyObject *view_maker(PyObject *tensor, const geometry *view);
 view_maker strided_view, strided_view_for_replay;
 

@@ -35,8 +35,8 @@ int audit_before(dispatched *p) {
     return p->audited ? 0 : -1;
 }
 
-/* A Function's Python may read anything, and another thread may draw from a shared generator. Only
- * the results can show that a replay found all as it was. */
+/* An autograd.Function may read anything, and another thread may draw from a shared generator. Only
+ * comparing results can show that a replay ran in the same state as forward. */
 static int find_must_match(const dispatched *p) {
     if (p->forward) return p->call->checks;
     if (!may_draw(p) || !p->call->checks_draws) return 0;
@@ -89,7 +89,8 @@ PyObject *audit_outputs(dispatched *p) {
     return sums;
 }
 
-/* Where saves are checked, `empty` gives zeros, so only a kernel's padding can spread. */
+/* With `checks_saves`, `empty` gives zeros, so only a kernel's unwritten padding can make later
+ * values incomplete. */
 bool audit_is_incomplete(const dispatched *p, const operand *output, bool is_blank) {
     const Call *call = p->call;
     if (output->is_written && call->values.at[output->value].is_incomplete) return true;

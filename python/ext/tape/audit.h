@@ -1,18 +1,18 @@
-/* Decides whether a replay of an operation can be trusted, and takes the checksums to check it by.
- * On an error these return -1 or NULL, with an exception set. */
+/* Decides whether a replay of an operation can be trusted, and takes checksums to verify replays.
+ * On an error these functions return -1 or NULL, with an exception set. */
 #ifndef RECOUP_AUDIT_H
 #define RECOUP_AUDIT_H
 
 #include "ext/tape/dispatched.h"
 
-/* Before the operation runs. The first time that a call comes to this place, the operation is
- * replayed on trial. Later calls get that verdict, in `p->opaque`. */
+/* Call this before the operation runs. The first time that a block reaches this operation, a trial
+ * replay is made to compare with. Later calls reuse the verdict, in `p->opaque`. */
 int audit_before(dispatched *p);
 
-/* After it has run: sets `p->must_match`, and returns whether its results may vary in a replay. */
+/* After the operation: sets `p->must_match`, and returns whether a replay's results may vary. */
 int audit_after(dispatched *p);
 
-/* A list with a checksum for each output, or None if none is wanted. Files the trial's verdict. */
+/* Returns a list with each output's checksum, or None if not needed. Stores the trial's verdict. */
 PyObject *audit_outputs(dispatched *p);
 
 /* Whether parts of the output may never be written, so that its checksum means nothing. */

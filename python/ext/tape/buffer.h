@@ -1,4 +1,4 @@
-/* What the library knows as a buffer: a tensor without history that keeps a storage alive. */
+/* What the engine calls a buffer: a detached tensor that keeps a storage alive. */
 #ifndef RECOUP_BUFFER_H
 #define RECOUP_BUFFER_H
 
@@ -9,11 +9,11 @@ struct Call;
 typedef struct buffer {
     struct Call *call;
     PyObject *tensor;
-    geometry view; /* the tensor's; empty if that is of no use */
+    geometry view; /* the tensor's geometry; empty if not needed */
     long long version;
-    int32_t storage;     /* if the program has this storage too; else RECOUP_NONE */
-    PyObject *checksum;  /* of what replays read of it, while the program could write to that */
-    bool has_been_asked; /* whether it has changed */
+    int32_t storage;     /* its index in the call's storages; RECOUP_NONE if only recoup has it */
+    PyObject *checksum;  /* of the bytes that replays read, while user code could write to them */
+    bool has_been_asked; /* it has been checked for changes at least once */
     bool is_common;      /* other blocks have been given it too, so they may share one copy */
     bool is_lent;        /* its tensor is a ticket's version alias too, and has to be emptied */
 } buffer;

@@ -1,6 +1,6 @@
 /* Checksums notice what PyTorch's version counter misses: a write through `.data`, numpy or a
- * pointer, and a replay that gives other bytes. In host memory one is an integer. On a GPU it is a
- * small tensor, so that taking it does not wait for the device. */
+ * pointer, and a replay that gives other bytes. A CPU tensor's checksum is an integer. A GPU
+ * tensor's is a small tensor, so that taking it does not wait for the device. */
 #ifndef RECOUP_CHECKSUM_H
 #define RECOUP_CHECKSUM_H
 
@@ -22,13 +22,13 @@ byte_range range_of(const geometry *view);
 PyObject *checksum_of_range(struct Call *call, PyObject *tensor, byte_range range);
 PyObject *checksum_of_elements(struct Call *call, PyObject *tensor);
 
-/* Consumes `found`, which may be NULL after an error. Returns whether they are equal, or -1.
- * With `what`, a GPU's verdict may be put off: it is then 1, and the end of backward raises that
- * error if they differ. */
+/* Returns whether the checksums are equal, or -1. Consumes `found`, which is NULL after an error.
+ * If `what` names an error, a comparison on a GPU may be deferred: the result is then 1, and the
+ * end of backward raises that error if the checksums differ. */
 int checksums_match(struct Call *call, PyObject *expected, PyObject *found, const char *what);
 
-/* Passes on an operator's result, which may be NULL. Where saves are checked, memory that nothing
- * writes to must be the same in a replay, so it is cleared. */
+/* Returns `result`, which may be NULL. With `checks_saves`, first zeroes the result of an operator
+ * such as `empty`, so that a replay gives the same bytes. */
 PyObject *clear_if_blank(const struct Call *call, const struct operator_info *info,
                          PyObject *result);
 

@@ -1,11 +1,11 @@
-/* How operations reach a tape. This is the only file that knows. */
+/* Routes operations from PyTorch's dispatcher to a tape. No other file depends on how. */
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
 #include "ext/tape/outside.h"
 #include "ext/tape/retry.h"
 
-/* Who hears of this thread's operations: a Call, or a function that runs them. Both are borrowed.
- */
+/* What receives this thread's operations: a Call, or a function that runs them. Both fields are
+ * borrowed references. */
 typedef struct listener {
     PyObject *object;
     PyObject
@@ -19,8 +19,8 @@ static bool is_compiling(PyObject *compiler_state) {
     return context && context != Py_None;
 }
 
-/* Factories come here before a mode that the block has entered, so we cannot know what they give.
- */
+/* A factory such as `zeros` arrives here before any dispatch mode that the block has entered. The
+ * mode may change the result, so the factory is not recorded. */
 static int is_meant_for_mode(const operator_info *info) {
     if (!(info->traits & IS_FACTORY)) return 0;
     return take_truth(PyObject_CallNoArgs(TORCH(mode_count)));

@@ -1,7 +1,7 @@
 #include "ext/tape/outside.h"
 
-/* All are guarded by the GIL. The tuple is replaced, never changed, so a loop can hold on to it
- * while another thread ends a step. */
+/* These are guarded by the GIL. The tuple `ledgers` is replaced, never changed, so a loop can hold
+ * on to it while another thread ends a step. */
 static PyObject *ledgers;
 static PyObject *make_drawing;
 static PyObject *give_way;
@@ -46,8 +46,8 @@ int outside_watch(Ledger *ledger, PyObject *drawing) {
 
 int outside_stop_watching(Ledger *ledger) { return set_watched(ledger, false); }
 
-/* Autograd gives each node the dispatch keys that were on when backward began. So the loss's own
- * gradient is the last operation at which watching can end for all of backward. */
+/* Autograd runs each node with the dispatch keys that were on when backward began. So the loss's
+ * `ones_like` is the last chance to stop watching for all of backward. */
 static int begins_backward(const operator_info *info, PyObject *args) {
     if (!(info->traits & SEEDS_BACKWARD)) return 0;
     PyObject *loss = PyTuple_GetItem(args, 0);

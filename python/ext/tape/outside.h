@@ -1,8 +1,8 @@
 /* Operations that run on a GPU outside any tape, from a step's start to the end of backward.
  *
- * A loss may take more memory than it ever did. So each watched ledger hears of memory before each
- * operation, and an operation that runs out is run again after shedding. The CPU's allocator
- * announces each allocation, and needs none of this. */
+ * A loss may take more memory than in any earlier step. So each watched ledger may make room before
+ * each operation, and an operation that runs out of memory is run again after shedding. The CPU's
+ * allocator announces each allocation, and needs none of this. */
 #ifndef RECOUP_OUTSIDE_H
 #define RECOUP_OUTSIDE_H
 
@@ -11,8 +11,8 @@
 
 bool outside_is_watched(void);
 
-/* `drawing(operator, args, kwargs)` gives what can rewind an operator's generator, or None.
- * Both return -1, with an exception set, on an error. */
+/* `drawing(operator, args, kwargs)` returns an object that can rewind the operator's random
+ * generator, or None. Both functions return -1, with an exception set, on an error. */
 int outside_watch(Ledger *ledger, PyObject *drawing);
 int outside_stop_watching(Ledger *ledger);
 
@@ -25,13 +25,13 @@ void outside_watch_between_steps(PyObject *function);
 int outside_set_handler(PyObject *function, PyObject *drawing);
 PyObject *outside_handler(void);
 
-/* After an operation has failed: whether that was for lack of memory, and some has been freed. If
- * so, the exception is cleared. The first asks the watched ledgers, and the second the function of
- * outside_watch_between_steps. `args` is NULL inside a block, and `kwargs` may be anywhere. */
+/* If the current exception is OutOfMemoryError, these try to free memory, and on success clear the
+ * exception and return true. outside_sheds asks the watched ledgers, and outside_gives_way the
+ * function of outside_watch_between_steps. `args` is NULL inside a block; `kwargs` may be NULL. */
 bool outside_sheds(void);
 bool outside_gives_way(PyObject *args, PyObject *kwargs);
 
-/* Makes room for an operation. Returns what can rewind its generator, or None; NULL on an error. */
+/* Makes room for an operation. Returns the result of `drawing`, or None; NULL on an error. */
 PyObject *outside_prepare(const operator_info *info, PyObject *args, PyObject *kwargs);
 
 #endif

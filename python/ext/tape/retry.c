@@ -14,7 +14,7 @@ static PyObject *try_once(const attempt *work) {
 
 static bool recovers(const attempt *work) {
     bool has_room = work->ledger ? ledger_sheds_for_retry(work->ledger) : outside_sheds();
-    /* An operator that is under way may hold the address of whatever would move. */
+    /* An enclosing operator may hold pointers into the tensors that would be moved. */
     if (!has_room && !operator_depth)
         has_room = outside_gives_way(work->ledger ? NULL : work->args, work->kwargs);
     return has_room && (!work->rewinder || take_nothing(METHOD0(work->rewinder, rewind)) == 0);
@@ -26,8 +26,9 @@ static PyObject *retry(const attempt *work) {
     return result;
 }
 
-/* With the key for operators on, this very operator would come to the extension again. So only
- * factories come at first, and the first of them switches that key on. */
+/* Runs an operator once, so that the operations inside it can be retried. With the dispatch key for
+ * operators on, the operator itself would be intercepted again. So only factories are intercepted
+ * at first, and the first factory switches that key on. */
 static PyObject *retry_inside(const attempt *work) {
     bool was_on = keys_switch(false);
     keys_include_factories();

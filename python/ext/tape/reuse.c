@@ -2,7 +2,7 @@
 
 #include "ext/tape/retry.h"
 
-/* A product that sums over fewer terms, such as an adapter's, is as quick as a copy. */
+/* A matmul with a smaller inner dimension, such as a LoRA adapter's, is as quick as a copy. */
 enum { LEAST_TERMS = 64, FAILED = -2 };
 
 /* How many terms each element of the result sums over; negative on an error. */
@@ -20,7 +20,8 @@ int32_t reuse_number(Call *call, const operator_info *info, PyObject *args) {
     if (info->sized_by < 0 || (info->written & 1U)) return RECOUP_NONE;
     double terms = info->kind == RECOUP_OP_ATTENTION ? LEAST_TERMS : count_terms(info, args);
     if (terms < LEAST_TERMS) return terms < 0 ? FAILED : RECOUP_NONE;
-    /* A tape takes an autograd.Function as a whole, but all compiled code is inside one. */
+    /* Operations inside an autograd.Function are not numbered, as a tape records it whole. Compiled
+     * code is the exception, since it always runs inside a Function. */
     int counts = call->is_compiled ? 1 : take_truth(PyObject_CallNoArgs(TORCH(outside_function)));
     if (counts <= 0) return counts < 0 ? FAILED : RECOUP_NONE;
     return call->heavy_count++;
@@ -38,8 +39,8 @@ int reuse_note(Call *call, int32_t number, PyObject *args, PyObject *result) {
     return status;
 }
 
-/* Compiled code reuses its buffers unseen, so the values are copies, made if the plan holds them.
- */
+/* Compiled code overwrites its buffers without the dispatcher, so a result that the plan holds has
+ * to be copied. */
 static int list_copies(Call *call, PyObject *tensors) {
     size_t count = (size_t)PyList_Size(tensors);
     if (!RC_RESERVE(call->operands, call->operands.count + count) ||
@@ -93,8 +94,8 @@ static int report(Call *call, const operator_info *info, PyObject *args, PyObjec
     return status;
 }
 
-/* `drawing` is NULL unless the operation draws random numbers. It then cannot be skipped, as that
- * would move all later numbers. */
+/* `drawing` is NULL unless the operation draws random numbers. A re-run cannot skip such an
+ * operation, as all later random numbers would change. */
 static PyObject *record_heavy(Call *call, const operator_info *info, PyObject *args,
                               PyObject *kwargs, int32_t number, PyObject *drawing) {
     bool replayable = false;

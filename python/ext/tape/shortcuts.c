@@ -83,7 +83,7 @@ static PyObject *connect_shortcuts(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OOOOOO", &torch.view, &torch.to, &torch.to_copy, &torch.strided,
                           &torch.int64, &torch.rows_of))
         return NULL;
-    Py_INCREF(args); /* which holds them for as long as the process runs */
+    Py_INCREF(args); /* keeps the objects in `torch` alive until the process ends */
     Py_RETURN_NONE;
 }
 

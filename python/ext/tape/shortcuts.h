@@ -1,6 +1,6 @@
-/* Quicker ways to do what a step does thousands of times. Where the host sets the pace, each
- * microsecond of these shows in the step. They serve only an ordinary dense tensor that no dispatch
- * mode is watching. For any other they return NULL with no exception, and Python has to do it. */
+/* C versions of helpers that a step calls thousands of times. In a CPU-bound step, each microsecond
+ * here adds to the step's time. They handle only a plain dense tensor with no dispatch mode active.
+ * Otherwise they return NULL with no exception, and the caller uses the Python version. */
 #ifndef RECOUP_SHORTCUTS_H
 #define RECOUP_SHORTCUTS_H
 

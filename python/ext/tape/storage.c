@@ -80,7 +80,7 @@ int storage_note_parameter(Call *call, int32_t storage, PyObject *parameter) {
     return 0;
 }
 
-/* A view of a parameter that has been given other memory since is no longer its weight. */
+/* Notes the storage as the parameter's, unless the parameter has since been given other memory. */
 static int note_if_still_there(Call *call, int32_t storage, PyObject *parameter) {
     bool is_new = false;
     int32_t its_storage = storage_find(call, parameter, &is_new);
@@ -133,7 +133,7 @@ int operand_read(Call *call, PyObject *tensor, operand *found) {
     bool is_new = false;
     found->storage = storage_find(call, tensor, &is_new);
     if (found->storage < 0 || geometry_read(tensor, &found->view) < 0) {
-        /* Sparse, nested and mkldnn tensors say so in this way. */
+        /* Sparse, nested and mkldnn tensors raise RuntimeError here. */
         if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) return -1;
         PyErr_Clear();
         return 0;
@@ -199,7 +199,8 @@ int operand_turn_into_copy(operand *self) {
     return 0;
 }
 
-/* What will be gone or changed when a replay starts becomes a value, which the plan may hold. */
+/* An input that will be freed or changed before a replay becomes a value, which is copied if the
+ * plan holds it. */
 static int resolve_as_copy(Call *call, operand *self) {
     if (operand_turn_into_copy(self) < 0) return -1;
     return add_source(call, self, range_of(&self->view).until, 0, RECOUP_NONE);
@@ -242,7 +243,8 @@ static int note_raw_write(Call *call, PyObject *key) {
     return PyDict_SetItem(call->verdicts, Py_None, Py_None);
 }
 
-/* Whether the bytes differ from what the value's maker left, now or when this place was audited. */
+/* Whether the value was written to without the dispatcher, as by a custom kernel. Either its
+ * checksum shows that now, or an earlier call's did at the same operation. */
 static int was_written_raw(Call *call, const operand *self) {
     const value_info *info = &call->values.at[self->value];
     if (info->is_opaque || call->verdicts == Py_None) return 0;

@@ -13,8 +13,8 @@ static int64_t or_errno(int64_t result) { return result < 0 ? -errno : result; }
 
 /* --- Fork ------------------------------------------------------------------------------------ */
 
-/* A child closes its copies at once. Otherwise a data loader's worker would keep the disk space of
- * a tier that was freed, or of a parent that was killed. */
+/* A forked child closes its copies of these descriptors at once. Otherwise a data loader's worker
+ * would keep the disk space of a tier that was freed, or of a parent that was killed. */
 static rc_mutex own_files_lock;
 static rc_os_file *own_files;
 
@@ -40,7 +40,7 @@ int rc_os_check_folder(const char *folder) {
     struct stat about;
     if (stat(folder, &about) != 0) return -errno;
     if (!S_ISDIR(about.st_mode)) return -ENOTDIR;
-    /* The kernel would let root write there, against its owner's evident wish. */
+    /* Root could write to a folder with no write bits, but its owner clearly does not want that. */
     return (about.st_mode & (S_IWUSR | S_IWGRP | S_IWOTH)) ? 0 : -EROFS;
 }
 
@@ -112,7 +112,7 @@ int64_t rc_os_write(const rc_os_file *file, const rc_part *parts, uint64_t offse
 
 int rc_os_flush(const rc_os_file *file) { return (int)or_errno(fdatasync(file->handle)); }
 
-/* The whole file, since a large folio that straddles the end of a range would stay. */
+/* Drops the whole file, since a large folio that straddles the end of a range would stay cached. */
 void rc_os_drop_cache(const rc_os_file *file) {
     (void)posix_fadvise(file->handle, 0, 0, POSIX_FADV_RANDOM);
     (void)posix_fadvise(file->handle, 0, 0, POSIX_FADV_DONTNEED);

@@ -34,7 +34,7 @@ void rc_os_will_pin(void *pages, size_t bytes) {
 }
 
 int rc_os_map(const rc_os_file *file, uint64_t offset, size_t bytes, bool is_shared, char **pages) {
-    /* Without the reserve, a model may be larger than memory. */
+    /* MAP_NORESERVE lets a model that is larger than RAM be mapped. */
     int flags = is_shared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE;
     *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, file->handle, (off_t)offset);
     return *pages == MAP_FAILED ? -errno : 0;
@@ -52,7 +52,7 @@ int rc_os_remap(const rc_os_file *file, uint64_t offset, size_t bytes, char *pag
     return result;
 }
 
-/* After any other error, each page comes when it is touched. */
+/* Only EFAULT is a failure. After any other error, each page is loaded when it is first touched. */
 bool rc_os_load_pages(char *pages, size_t bytes, bool for_writing) {
     return madvise(pages, bytes, for_writing ? POPULATE_WRITE : POPULATE_READ) == 0 ||
            errno != EFAULT;

@@ -68,9 +68,9 @@ static void *run_thread(void *argument) {
     return NULL;
 }
 
-/* The thread inherits a full mask. So Ctrl-C reaches a thread that can act on it, and the SIGXFSZ
- * of a write past RLIMIT_FSIZE stays pending while the write fails with EFBIG. Faults stay
- * unblocked, or a crash would bypass the program's handler. */
+/* The new thread starts with signals blocked. So Ctrl-C reaches a thread that can act on it, and a
+ * write past RLIMIT_FSIZE fails with EFBIG while its SIGXFSZ stays pending. SIGSEGV and SIGBUS stay
+ * unblocked, or a crash would bypass the application's handler. */
 int rc_thread_start(rc_thread *thread, const char *name) {
     sigset_t blocked;
     sigset_t before;

@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-/* The least that the machine and each cgroup above the process leave free, by the files of /proc
+/* The smallest free RAM of the machine and of each cgroup that contains the process. Reads /proc
  * and /sys under `root`. */
 size_t rc_linux_free_ram_bytes(const char *root);
 

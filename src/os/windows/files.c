@@ -77,7 +77,7 @@ int64_t rc_os_available_bytes(const rc_os_file *file, const char *folder) {
     return (int64_t)bytes.QuadPart;
 }
 
-/* The direct handle stays open once it is, since another thread may be using it. */
+/* Once opened, the direct handle stays open, since another thread may be using it. */
 int rc_os_set_direct(rc_os_file *file, bool direct) {
     if (direct && file->direct_handle < 0) {
         HANDLE handle = ReOpenFile(cached(file), GENERIC_READ | GENERIC_WRITE, SHARE_ALL,
@@ -130,7 +130,7 @@ int rc_os_flush(const rc_os_file *file) {
 /* Flushed pages go to the standby list, which counts as free. */
 void rc_os_drop_cache(const rc_os_file *file) { (void)file; }
 
-/* A writable section extends its file, which is the documented way while views of it exist. */
+/* Extends the file by creating a writable mapping: the documented way while it has mapped views. */
 int rc_os_reserve(const rc_os_file *file, uint64_t offset, size_t bytes) {
     uint64_t end = offset + bytes;
     HANDLE section = CreateFileMappingW(cached(file), NULL, PAGE_READWRITE, (DWORD)(end >> 32U),
@@ -140,7 +140,7 @@ int rc_os_reserve(const rc_os_file *file, uint64_t offset, size_t bytes) {
     return 0;
 }
 
-/* Only a sparse file can have holes, and in that no room could be reserved. */
+/* Does nothing: only a sparse file can have holes, and a sparse file cannot reserve room. */
 void rc_os_give_back(const rc_os_file *file, uint64_t offset, size_t bytes) {
     (void)file;
     (void)offset;

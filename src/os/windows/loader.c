@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* An extension reaches PyTorch's libraries directly, or through one of its own. */
+/* An extension imports PyTorch's DLLs directly, or through one DLL of its own. */
 enum { IMPORT_DEPTH = 2, MOST_LIBRARIES = 4096 };
 
 const char *const rc_os_cuda_driver = "nvcuda.dll";

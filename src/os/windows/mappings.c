@@ -93,7 +93,7 @@ static bool visit_batch(const char *pages, size_t at, size_t count, rc_page_visi
     return true;
 }
 
-/* Copying a page also changes its protection, which still shows once it is in the paging file. */
+/* Copy-on-write also changes a page's protection, which shows even when it is paged out. */
 bool rc_os_visit_pages(const char *pages, size_t bytes, rc_page_visitor *visit, void *context) {
     for (size_t at = 0; at < bytes;) {
         MEMORY_BASIC_INFORMATION region;
@@ -122,7 +122,7 @@ static bool find_path(const void *view, wchar_t *path) {
                     has_drive ? name + 4 : name) > 0;
 }
 
-/* Nothing tells where in its file a view begins, unless it is as long as the file. */
+/* Windows does not report a view's offset, so that is known only if the view covers the file. */
 static bool is_whole_file(const wchar_t *path, size_t view_bytes) {
     WIN32_FILE_ATTRIBUTE_DATA about;
     if (!GetFileAttributesExW(path, GetFileExInfoStandard, &about)) return false;

@@ -62,7 +62,7 @@ bool rc_win32_narrow(const wchar_t *wide, char *text, size_t room_bytes) {
 const char *rc_os_describe(int error) {
     /* The C library says "Not enough space", which reads like a full drive. */
     if (error == ENOMEM) return "Not enough memory; the paging file may be too small";
-    return strerror(error); /* whose buffer is the thread's own here */
+    return strerror(error); /* its buffer is per thread on Windows */
 }
 
 bool rc_os_is_full(int error) { return error == ENOSPC || error == EFBIG; }
@@ -96,7 +96,7 @@ static double seconds_of(FILETIME time) {
     return 1e-7 * (double)(((uint64_t)time.dwHighDateTime << 32U) | time.dwLowDateTime);
 }
 
-/* It advances by about 16 ms at a time, so only sums of many readings are exact. */
+/* This clock advances by about 16 ms at a time, so only sums of many readings are accurate. */
 double rc_thread_seconds(void) {
     FILETIME created = {0};
     FILETIME exited = {0};

@@ -77,8 +77,8 @@ void rc_os_trim_heap(void) { (void)_heapmin(); }
 
 /* --- A GPU's memory -------------------------------------------------------------------------- */
 
-/* Opening one takes milliseconds, so they stay open. NULL for a GPU that Windows does not manage.
- */
+/* Opening an adapter takes milliseconds, so adapters stay open. `adapter` is NULL for a GPU that
+ * Windows does not manage. */
 static struct {
     LUID luid;
     IDXGIAdapter3 *adapter;

@@ -1,5 +1,5 @@
-/* The library calls its own two functions through its table of imports, so two entries there are
- * replaced. */
+/* libc10 calls its own allocate and free functions through its table of imports, so those two
+ * entries are replaced. */
 #include "ext/base/redirect.h"
 
 #include <dlfcn.h>
@@ -26,7 +26,7 @@ static void watched_release(void *data) {
 }
 
 static const void *address_in(const struct link_map *library, ElfW(Addr) address) {
-    /* Most loaders have made these absolute already. */
+    /* Most loaders have made the dynamic section's addresses absolute already. */
     if (address < library->l_addr) address += library->l_addr;
     return (const void *)address; // NOLINT(performance-no-int-to-ptr)
 }
@@ -58,7 +58,7 @@ static void **find_import(const struct link_map *library, const char *name) {
     return slot ? slot : find_in_table(library, DT_RELA, DT_RELASZ, name);
 }
 
-/* The loader makes the whole pages of this segment read-only once it has filled them in. */
+/* Whether `page` lies in the RELRO segment, which the loader makes read-only after relocation. */
 static int is_protected_in(struct dl_phdr_info *library, size_t size, void *page) {
     (void)size;
     uintptr_t page_end = (uintptr_t)page + (uintptr_t)sysconf(_SC_PAGESIZE);

@@ -1,11 +1,11 @@
 /* A DLL calls its own functions directly. So two methods are replaced in the virtual table of
- * c10::DefaultCPUAllocator, and each allocation is given another deleter. Their places are found by
- * their values. */
+ * c10::DefaultCPUAllocator, and each allocation is given another deleter. The methods and the
+ * deleter are found by searching for their known addresses. */
 #include "ext/base/redirect.h"
 
 #include "os/windows/win32.h"
 
-/* Of c10::Allocator, and of a c10::DataPtr: the data, then its context and deleter. */
+/* The virtual methods of c10::Allocator, and the words of a DataPtr: data, context and deleter. */
 enum { METHODS = 5, POINTER_WORDS = 3 };
 
 typedef void deleter(void *data);

@@ -158,7 +158,7 @@ typedef enum rc_page_state { RC_PAGE_ABSENT, RC_PAGE_READ, RC_PAGE_WRITTEN } rc_
 typedef void rc_page_visitor(void *context, rc_page_state state, size_t at, size_t bytes);
 
 /* Visits each run of pages in one state, `at` bytes into a private mapping of a file. Returns false
- * if it could not see all of them. */
+ * if it could not see all of them. `bytes` is a whole number of pages. */
 bool rc_os_visit_pages(const char *pages, size_t bytes, rc_page_visitor *visit, void *context);
 
 typedef struct rc_mapping {

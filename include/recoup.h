@@ -166,8 +166,8 @@ typedef struct recoup_start {
     double margin;         /* the share of the rest that plans leave unused */
     bool accumulating;     /* the model's gradients exist already */
     int64_t input_bytes;   /* the model's, to tell whether a step is smaller than the last */
-    /* What the caller may have made just before the step. RECOUP_BUDGET_EXTRA leaves room for it,
-     * but only up to 4% of the budget, as it is no part of the step. */
+    /* What the training loop may have allocated just before the step, such as inputs and targets.
+     * It is taken off a RECOUP_BUDGET_EXTRA budget, up to 4% of that budget. */
     int64_t callers_bytes;
     /* If not 0, plans add at most this much to the step's start. It is advice, and no reason to
      * refuse or warn: a step that needs more runs at its floor. */

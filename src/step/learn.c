@@ -20,7 +20,8 @@ recoup_status rc_learn_forward(recoup_tape *call) {
                                      &call->info);
 }
 
-/* What follows the last event belongs to the call's surroundings, not to its program. */
+/* The peak after backward's last use or drop of a ticket comes from whatever runs next. So it is
+ * stored with this call, and not in the program, which other calls share. */
 static void split_off_tail(recoup_tape *call) {
     recoup_graph *graph = &call->tape.graph;
     call->info.measured.after_backward_bytes = 0;

@@ -76,13 +76,14 @@ struct recoup_tape {
     int64_t cheapest_at_bytes; /* what the tape held when that was found */
     int32_t events_seen;
     int64_t entry_level_bytes, entry_peak_bytes; /* the peak before its first operation */
-    int64_t record_bytes;                        /* the host's, which go when it retires */
+    /* Device memory that the tensor library spends on recording this call, until it retires. */
+    int64_t record_bytes;
     rc_marks marks;
     rc_guide lean; /* for later calls like it, while the step has no plan */
     bool was_rerun_by_host;
     recoup_way boldest_way, planned_way, way;
     int64_t saved_bytes;        /* what a call without a tape saves beyond its arguments */
-    int64_t hosts_bytes;        /* how much of that the host holds */
+    int64_t hosts_bytes;        /* how much of that the tensor library holds */
     recoup_tape *older, *newer; /* among the ledger's `lingering` */
 };
 

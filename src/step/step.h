@@ -1,4 +1,4 @@
-/* The course of a step, as its calls see it. */
+/* What the files of step/ share: ending a step, moving between its calls, and retiring them. */
 #ifndef RC_STEP_H
 #define RC_STEP_H
 
@@ -7,7 +7,7 @@
 /* Ends the step without learning from it. Its calls live on by themselves. */
 void rc_step_abandon(recoup_ledger *ledger);
 
-/* The program has gone on from its latest call, and has had its chance to write. */
+/* Stops watching the latest call's arguments and results for the caller's writes (tape/watch.c). */
 recoup_status rc_step_end_watch(recoup_ledger *ledger);
 
 /* Backward has moved on to `call`. */
@@ -25,7 +25,7 @@ typedef struct rc_tries {
 /* If `status` is a failure for lack of device memory: sheds, and says to try the same again. */
 bool rc_step_recovers(recoup_ledger *ledger, recoup_status status, rc_tries *tries);
 
-/* Once the call has ended and its tickets are gone. That frees it, unless it is in the step. */
+/* Retires the call if it has ended and has no tickets. That frees it, unless it is in the step. */
 void rc_step_retire_if_done(recoup_tape *call);
 
 #endif

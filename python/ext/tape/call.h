@@ -43,14 +43,16 @@ typedef struct value_info {
 typedef struct operand {
     PyObject *tensor; /* borrowed, and only while recording */
     geometry view;
-    weight *weight; /* a reference, or else: */
+    weight *weight; /* a reference; if NULL, `value` and `storage` identify the tensor */
     recoup_id value;
     int32_t storage;
-    PyObject *keyword; /* a reference, or else: */
+    PyObject *keyword; /* a reference; if NULL, the tensor was passed at `position` */
     int32_t position;
     int32_t item; /* in a list, or RECOUP_NONE */
     bool is_written, needs_copy;
-    PyObject **version_alias; /* where a ticket would like to share the buffer's alias, or NULL */
+    /* NULL, or the `version_alias` field of the ticket that is being made. If the tape holds an
+     * alias of the tensor, it stores a reference there, so the ticket need not make its own. */
+    PyObject **version_alias;
 } operand;
 
 typedef RC_LIST(operand) operand_list;

@@ -148,7 +148,8 @@ class Functions:
                     self.set_role(callee, Role.SHELL)
                     self._judge_shell(callee, region, arguments)
         finally:
-            scope.region, region.call = outer, None  # A re-run holds the region.
+            # `again` keeps the region until backward, so the region must let go of the arguments.
+            scope.region, region.call = outer, None
         around.blocks += region.blocks
         return result
 

@@ -105,7 +105,8 @@ class ManagedModel:
 
     def _begin_step(self, client: Client, input_bytes: int) -> None:
         training = self._training
-        if training is None:  # Functions, whose weights are unknown, and which no rank votes on.
+        # Checkpointed functions without a model: their weights are unknown, and ranks do not vote.
+        if training is None:
             if (error := client.begin_step(Needs(input_bytes, 0, False))) is not None:
                 raise error
             return

@@ -124,7 +124,7 @@ _ATOMICS = aten(
     topk"""
 )
 
-# With the pointwise operators, the ones that give the same bits each time on every device.
+# These give the same bits each time on every device. `_traits` adds all that are tagged pointwise.
 _REPEATABLE = (
     aten(
         # Copies and constants.

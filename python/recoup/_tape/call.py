@@ -66,8 +66,10 @@ class _Current(threading.local):
     call: Call | None = None  # that this thread is recording
     watcher: Listener | None = None  # of an autograd.Function in that call
     rerunning = False
-    ctx_bytes = 0  # of all the activations that recorded Functions have kept on `ctx`
-    block_compiler: object = None  # for the blocks of a model that is not compiled itself
+    #: A running total of the activations that recorded Functions have kept as attributes of `ctx`.
+    ctx_bytes = 0
+    #: Under `fullgraph=True`, torch.compile's callback, which then compiles only the blocks.
+    block_compiler: object = None
 
 
 current = _Current()

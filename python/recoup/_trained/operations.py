@@ -39,7 +39,7 @@ Kwargs = dict[str, Any] | None
 
 
 class _Operator(NamedTuple):
-    #: A bit for each positional argument.
+    #: Bit i is set if the operator writes to its argument i.
     written: int
     is_collective: bool
     goes_by_rows: bool

@@ -20,7 +20,8 @@ class Family:
     text_tokens: int = 512
     #: Where the pipeline, and not the model, packs cells into tokens.
     packing: Clip | None = None
-    #: `Geometry`'s first_frames, first_cells and chunk.
+    #: How the VAE groups frames, as in `Geometry`: the frames that it encodes first, the latent
+    #: frames that those become, and the latent frames that each later `vae_stride.frames` become.
     chunking: tuple[int, int, int] = (1, 1, 1)
     #: As (channels, tokens a second).
     audio: tuple[int, int] = (1, 25)

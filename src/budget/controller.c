@@ -7,7 +7,8 @@
 
 /* --- The ceiling, and backing off --- */
 
-/* The loss counts twice, because the next plan may lose twice as much. */
+/* `lost_bytes` is subtracted twice, because the next plan may lose twice as much to
+ * fragmentation. */
 int64_t rc_ceiling_bytes(int64_t room_bytes, int64_t lean_bytes, int64_t lost_bytes,
                          int64_t ceded_bytes) {
     int64_t usable_bytes = room_bytes - lost_bytes;
@@ -32,12 +33,13 @@ static void note_failure(rc_controller *self, int64_t reached_bytes) {
 static void note_flush(rc_controller *self) {
     int64_t cap_bytes = self->step.cap_bytes;
     if (self->calm_cap_bytes && cap_bytes > self->calm_cap_bytes) {
-        limit_caps_to(self, (self->calm_cap_bytes + cap_bytes) / 2); /* blames the cap's rise */
+        limit_caps_to(self, (self->calm_cap_bytes + cap_bytes) / 2); /* blames the raised cap */
         return;
     }
-    /* Shapes that take turns fill the cache with each other's segments, and each turn then pays for
-     * a flush. Only a much leaner plan ends that. The leanest would cost more than the flushes do,
-     * so this lowers the ceiling, which has a lower bound. */
+    /* Steps of alternating shapes fill the cache with segments that the other shape cannot use, so
+     * each change of shape costs a flush. Only a much leaner plan ends that, and the leanest would
+     * cost more than the flushes. So this lowers the ceiling, which RC_SURE_SHARE bounds from
+     * below. */
     int64_t ceded_bytes = self->ceded_bytes + (RC_MAX(cap_bytes - self->lean_bytes, 0) / 2);
     self->ceded_bytes = RC_MIN(ceded_bytes, self->highest_bytes);
     self->calm_steps = 0;
@@ -49,7 +51,7 @@ static void note_calm(rc_controller *self) {
     self->calm_steps = 0;
     self->ceded_bytes -=
         RC_MIN(self->ceded_bytes, (int64_t)(RC_RETAKEN_SHARE * self->highest_bytes));
-    if (self->most_bytes) /* it grows until it no longer binds */
+    if (self->most_bytes) /* the limit on caps grows until it has no effect */
         self->most_bytes = RC_MIN(
             (int64_t)(RC_RECOVERY * RC_MAX(self->most_bytes, self->lean_bytes)), INT64_MAX / 2);
 }
@@ -70,7 +72,7 @@ void rc_controller_see(rc_controller *self, const rc_counters *now) {
     rc_seen_step *step = &self->step;
     self->now = *now;
     if (now->allocated_bytes >= step->highest.allocated_bytes) step->highest = *now;
-    /* Where the allocator reports no gaps, all that it has reserved may be out of reach. */
+    /* Where the allocator reports no gaps, all reserved memory may be unusable. */
     int64_t occupied_bytes = now->inactive_split_bytes ? stuck_bytes(now) : now->reserved_bytes;
     step->occupied_bytes = RC_MAX(step->occupied_bytes, occupied_bytes);
     step->reserved_bytes = RC_MAX(step->reserved_bytes, now->reserved_bytes);
@@ -81,7 +83,8 @@ static int64_t spill_bytes(const rc_card *card, const rc_counters *now) {
 }
 
 /* The allocator empties its cache when the driver refuses, but Windows' driver spills instead. A
- * limit on the allocator would have that effect too, but would crash jobs that must spill. */
+ * limit on the allocator would make it empty its cache too, but would crash jobs that must
+ * spill. */
 static bool flush_ends_spilling(const rc_counters *now, int64_t most_reserved_bytes) {
     return stuck_bytes(now) <= most_reserved_bytes && most_reserved_bytes < now->reserved_bytes;
 }
@@ -89,8 +92,8 @@ static bool flush_ends_spilling(const rc_counters *now, int64_t most_reserved_by
 bool rc_controller_prepare(rc_controller *self, const rc_card *card) {
     const rc_counters *now = &self->now;
     if (self->step.phase == RC_STEP_RUNNING) return false;
-    /* A first step would split and pin what an earlier peak has left in the cache, and that cache
-     * would hide how much the step reserves. */
+    /* A first step would split the large segments that an earlier peak has left in the cache, so
+     * that they could not be freed. They would also hide how much the step reserves. */
     int64_t idle_bytes = now->reserved_bytes - now->allocated_bytes - now->inactive_split_bytes;
     return (!self->has_advised && idle_bytes > RC_STALE_CACHE_BYTES) ||
            flush_ends_spilling(now, spill_bytes(card, now));
@@ -112,7 +115,8 @@ int64_t rc_controller_cap_bytes(rc_controller *self, const rc_card *card, int64_
     rc_counters now = self->now;
     rc_card_room room = rc_card_room_of(card, &now);
     if (budget_bytes) room.free_bytes = RC_MIN(room.free_bytes, budget_bytes - room.held_bytes);
-    /* Until a step runs, it may be refused or have weights moved for it, and then begins anew. */
+    /* A step that is not running yet may be refused, or begin again after weights have moved. So
+     * only a running step can be joined. */
     bool joins = step->phase == RC_STEP_RUNNING;
     int64_t added_bytes = joins ? now.allocated_bytes - step->start.allocated_bytes : 0;
     int64_t cap_bytes = next_cap_bytes(self, room.free_bytes - reserve_bytes + added_bytes);
@@ -141,14 +145,14 @@ static void measure_loss(rc_controller *self, int64_t peak_bytes) {
     if (grown_bytes) occupied = RC_MAX(occupied, (top_bytes + step->reserved_bytes) / 2);
     self->highest_bytes = RC_MAX(self->highest_bytes, peak_bytes);
     self->grown_bytes += grown_bytes;
-    /* Gaps that were there before, and sufficed, are no loss: a deleted model may have left a gap
-     * that holds all of a step. */
+    /* The loss is at most what the cache has grown by. Older gaps are no loss: a deleted model may
+     * have left a gap that holds a whole step. */
     int64_t gap_bytes = occupied - step->start.allocated_bytes - self->highest_bytes;
     self->lost_bytes = RC_MAX(self->lost_bytes, RC_MIN(gap_bytes, self->grown_bytes));
 }
 
-/* Whether the allocator had to empty its cache, or should have: because it has spilled, or has left
- * the driver too little where a leaner plan would have left enough. */
+/* Whether the allocator had to empty its cache, or should have: because memory spilled to RAM, or
+ * because the cache left the driver too little where a leaner plan would have left enough. */
 static bool has_overflowed(const rc_controller *self, const rc_card *card, int64_t peak_bytes) {
     const rc_seen_step *step = &self->step;
     int64_t drivers_bytes = (int64_t)(RC_DRIVERS_SHARE * card->total_bytes);
@@ -185,7 +189,7 @@ bool rc_controller_end_step(rc_controller *self, const rc_card *card, int64_t pe
     }
     self->finished_steps = RC_MIN(self->finished_steps + 1, 2);
     self->latest_bytes = peak_bytes;
-    return flushes; /* or the next step would begin among the segments that this step has left */
+    return flushes; /* if not emptied, this step's segments would fragment the next step */
 }
 
 void rc_controller_abandon_step(rc_controller *self, const rc_card *card) {

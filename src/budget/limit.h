@@ -5,7 +5,7 @@
 #include "budget/margins.h"
 #include "recoup.h"
 
-/* Whether the room above a plan's peak is at least half of what the plan keeps, and could shed. */
+/* Whether the room above the plan's peak is at least half of the bytes that the plan keeps. */
 static inline bool rc_leaves_ample_room(const recoup_plan *plan, int64_t room_bytes) {
     return room_bytes - plan->peak_bytes >= plan->bytes.kept_bytes / 2;
 }
@@ -13,7 +13,7 @@ static inline bool rc_leaves_ample_room(const recoup_plan *plan, int64_t room_by
 recoup_status rc_budget_check(recoup_budget budget);
 recoup_status rc_start_check(const recoup_start *start);
 
-/* What the budget comes to, and how much of that is gone when the step begins. */
+/* The budget in bytes, and how much of it is already in use when the step begins. */
 int64_t rc_budget_bytes(recoup_budget budget, const recoup_start *start);
 int64_t rc_budget_held_bytes(recoup_budget_kind kind, const recoup_start *start);
 
@@ -24,7 +24,7 @@ int64_t rc_budget_room_bytes(recoup_budget budget, const recoup_start *start);
  * INT64_MAX for "min". */
 int64_t rc_budget_alarm_bytes(recoup_budget budget, const recoup_start *start);
 
-/* recoup_budget_limit_bytes, but no more than the device advises. */
+/* recoup_budget_limit_bytes, but no more than the cap from controller.c. */
 int64_t rc_budget_aim_bytes(recoup_budget budget, const recoup_start *start);
 
 #endif

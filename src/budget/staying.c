@@ -6,7 +6,8 @@
 
 #include <stdlib.h>
 
-/* The first step's times include warming up, so a choice of streamed blocks is made again. */
+/* The first step's times include warm-up, so streamed weights are planned again after the
+ * second. */
 enum { MEASURED_STEPS = 2 };
 
 double rc_replanning_growth(const rc_replanning *self) {

@@ -1,4 +1,5 @@
-/* The rules for the weights that stay on a device, around the planner's choice (step/weights.c). */
+/* Rules for the weights that stay on a device: when to ask the planner (step/weights.c) again, and
+ * how models share the room. */
 #ifndef RC_STAYING_H
 #define RC_STAYING_H
 
@@ -10,7 +11,7 @@ enum { RC_MOST_GROWTH = 1000 };
 
 /* Decides before which steps a model's weights are planned again. Zero it to begin. */
 typedef struct rc_replanning {
-    long long steps, planned_steps;             /* finished by now, and by the latest plan */
+    long long steps, planned_steps;             /* steps finished: by now, and at the latest plan */
     long long input_bytes, largest_input_bytes; /* of the coming step, and of the finished steps */
     bool is_due, knows_room;
     int64_t room_bytes; /* for weights and values, in the first step after the latest plan */
@@ -25,8 +26,8 @@ bool rc_replanning_take_turn(rc_replanning *self, int64_t room_bytes, int64_t bl
                              bool streams);
 void rc_replanning_end_step(rc_replanning *self);
 
-/* The share of its weights that each model keeps, where models with `total_bytes` share a room.
- * If not all fit, slots of `block_bytes` are taken off that room first. */
+/* The share of its weights that each model keeps, where models with `total_bytes` of weights share
+ * `room_bytes`. If not all fit, the slots, of `block_bytes` each, are subtracted first. */
 double rc_staying_share(int64_t room_bytes, int64_t total_bytes, int64_t block_bytes);
 
 /* Call it for each block in order, with `*credit_bytes` starting at 0. At most `share` of the bytes

@@ -2,7 +2,9 @@
 
 #include "base/error.h"
 
-/* Between passes a home may be written to. Backward is to see the weights that forward saw. */
+/* A home may be written to between passes, so forward does not use a slot filled in an earlier
+ * pass, unless the slot is still in use. Backward does, since it must see the weights that forward
+ * saw. */
 static bool serves(const rc_weight_slot *slot, const rc_turn *turn, recoup_direction direction) {
     return slot->weights == turn->weights &&
            (direction == RECOUP_BACKWARD || !slot->is_old || slot->takers);

@@ -1,9 +1,9 @@
 /* Which block's weights go into which slot, and when. Training (store/window.c) and the planner's
  * simulator (plan/slots.c) both follow this rule, so a plan predicts the loads that a step makes.
  *
- * The slots are to hold the weights of the coming turns, as many as there are slots. A slot is
- * filled again only when one of those is missing, so the last weights of forward are still there
- * for backward. Memory is therefore fixed by the number of slots, and not by timing. */
+ * With N slots, the slots should hold the weights of the next N turns. A slot is refilled only when
+ * such a turn's weights are missing, so the last weights of forward are still there for backward.
+ * Memory is therefore fixed by the number of slots, and not by timing. */
 #ifndef RC_PREFETCH_H
 #define RC_PREFETCH_H
 
@@ -18,7 +18,7 @@ typedef struct rc_turn {
 
 typedef struct rc_weight_slot {
     const void *weights; /* NULL while it is empty */
-    size_t takers;       /* the owner counts them; a slot that has any is never filled */
+    size_t takers;       /* current users, counted by the owner; a slot in use is never refilled */
     bool is_old;         /* the owner sets it when the pass that filled the slot ends */
     uint64_t used_at;
     void *copy; /* for the owner's record of the load */
@@ -29,7 +29,7 @@ typedef struct rc_prefetcher {
     /* Starts loading the turn's weights into a slot. */
     recoup_status (*fill)(struct rc_prefetcher *self, size_t slot, rc_turn *turn);
     size_t slot_count;
-    RC_LIST(rc_weight_slot) slots; /* those in use so far */
+    RC_LIST(rc_weight_slot) slots; /* the slots that have been filled so far */
     uint64_t uses;
 } rc_prefetcher;
 

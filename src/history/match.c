@@ -4,14 +4,14 @@
 #include "budget/limit.h"
 #include "graph/model.h"
 
-/* A step that makes no new gradients says nothing of one that does. */
+/* A call that accumulated into existing gradients cannot predict a call that allocates new ones. */
 static bool can_stand_for(const rc_call *traced, const rc_call *call) {
     return rc_same_block(traced, call) && (call->accumulating || !traced->accumulating) &&
            (!call->program || call->program->structure == traced->program->structure);
 }
 
-/* The next traced call of the same block. Others are skipped, as a step may drop layers. Returns
- * the number of calls if there is no match. */
+/* The next traced call of the same block. Calls of other blocks are skipped, as a step may drop
+ * layers. Returns the number of calls if there is no match. */
 static size_t find_call(const rc_trace *trace, size_t from, const rc_call *call) {
     const recoup_profile *profile = &trace->profile;
     while (from < profile->calls.count && !rc_same_block(&profile->calls.at[from], call)) from++;
@@ -62,8 +62,8 @@ static bool compare(const rc_trace *trace, const rc_beginning *step, likeness *f
 }
 
 /* Prefers an exact match, then the shortest trace, then the smallest that is no smaller than the
- * step, then the largest. A step that goes on for longer than its trace can still shed, whereas
- * room that was left for nothing is lost. */
+ * step, then the largest. The shortest is preferred because a step that outlasts its trace can
+ * still shed, whereas room saved for calls that never come is wasted. */
 static bool is_likelier(const likeness *a, const likeness *b) {
     if (a->exact != b->exact) return a->exact;
     if (a->remaining != b->remaining) return a->remaining < b->remaining;
@@ -125,7 +125,7 @@ static recoup_call grown_levels(const rc_trace *trace, size_t number, double gro
     return call;
 }
 
-/* A call that has run, with what the step has not yet measured of it taken from `levels`. */
+/* A copy of `past`, a call that has run. Levels that are not measured yet come from `levels`. */
 static rc_call completed(const rc_call *past, const rc_call *traced, recoup_call levels) {
     rc_call call = *past;
     if (past->measured.backward_level_bytes != RC_NO_BYTES) return call;
@@ -137,8 +137,8 @@ static rc_call completed(const rc_call *past, const rc_call *traced, recoup_call
     return call;
 }
 
-/* If a coming call was like an earlier call in the trace, it is taken to be like that call in this
- * step too. */
+/* If a coming call had the same sizes as an earlier call in the trace, it gets the sizes that the
+ * earlier call has in this step. Otherwise it is scaled by `growth`. */
 static void substitute(rc_call *call, const rc_trace *trace, const recoup_profile *forecast,
                        size_t past, double growth) {
     size_t next = 0;

@@ -4,7 +4,7 @@
 
 #include "history/trace.h"
 
-/* A step as far as it has come. Levels that it has not measured are RC_NO_BYTES. */
+/* The part of a step that has run so far. Levels that it has not measured are RC_NO_BYTES. */
 typedef struct rc_beginning {
     const rc_call *calls;
     size_t count;
@@ -17,7 +17,7 @@ typedef struct rc_beginning {
 rc_trace *rc_match_trace(const rc_traces *traces, const rc_beginning *step);
 
 /* Fills `forecast` with the calls so far as they were, and the rest as `trace` suggests.
- * `*is_exact` says whether the two have not differed at all. */
+ * `*is_exact` says whether the step has matched the trace exactly so far. */
 recoup_status rc_match_forecast(const rc_trace *trace, const rc_beginning *step,
                                 const rc_programs *programs, const recoup_device *device,
                                 recoup_profile *forecast, bool *is_exact);
@@ -33,7 +33,8 @@ static inline bool rc_same_input(const rc_call *a, const rc_call *b) {
 /* Whether `traced` is like `call`, and none of its arguments is smaller. */
 bool rc_covers(const rc_call *traced, const rc_call *call);
 
-/* The smallest first call that covers `call`, of the traces that lend their plans; or NULL. */
+/* Among the traces whose plans smaller steps may borrow (step/pace.c), the smallest first call for
+ * which rc_covers holds; or NULL. */
 const rc_call *rc_match_cover(const rc_traces *traces, const rc_call *call);
 
 #endif

@@ -10,14 +10,14 @@ typedef struct rc_date {
     uint64_t step_number, changes;
 } rc_date;
 
-/* What timing its steps has shown: see step/pace.c. */
+/* What timing a trace's steps has shown: see step/pace.c. */
 typedef struct rc_pace {
     bool is_known;
     int tried_steps;
     uint64_t timed_in;          /* a step's number */
     double usual_seconds;       /* of a step that was planned for the GPU's time alone */
-    double record_seconds;      /* as in recoup_request; 0 unless the host sets the pace */
-    double lent_record_seconds; /* the same for smaller steps; 0 if they cannot borrow its plan */
+    double record_seconds;      /* as in recoup_request; 0 unless the GPU waits for the CPU */
+    double lent_record_seconds; /* the same for smaller steps; 0 if they cannot borrow the plan */
 } rc_pace;
 
 typedef struct rc_trace {
@@ -28,9 +28,9 @@ typedef struct rc_trace {
     int64_t
         lasting_bytes;   /* still there at its end: new gradients, which do not follow the shape */
     int64_t loss_bytes;  /* the highest rise after a model had returned */
-    int64_t peak_bytes;  /* of the step that it was made from, at the most */
-    int64_t doubt_bytes; /* by which its peak may have been lower than its levels say */
-    int64_t correction_bytes; /* the most by which a step that followed its plan went above it */
+    int64_t peak_bytes;  /* of the traced step, at the most */
+    int64_t doubt_bytes; /* how far the true peak may be below what the levels say */
+    int64_t correction_bytes; /* the most by which a step has exceeded the plan's peak */
     rc_plan *plan;            /* NULL while a step is following it */
     recoup_request planned_for;
     rc_date planned_on;
@@ -39,8 +39,8 @@ typedef struct rc_trace {
 
 typedef RC_LIST(rc_trace *) rc_traces;
 
-/* Takes over `trace`, in place of an earlier one of the same step, or of the stalest. On a failure
- * it is freed. */
+/* Takes over `trace`, and frees it on failure. It replaces an earlier trace of the same step or, if
+ * the list is full, the least recently seen trace. */
 recoup_status rc_traces_add(rc_traces *traces, rc_trace *trace);
 void rc_trace_free(rc_trace *trace);
 

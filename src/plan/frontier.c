@@ -66,9 +66,9 @@ static recoup_status add_offloading(rc_player *player, uint8_t *fates, bool reru
     return RECOUP_OK;
 }
 
-/* Adds offloading to the options from `first` on, each more trimmed than the one before. The last
- * option is offloaded by steps. Options that are notably faster are offloaded too, but whole:
- * without them a slightly lower limit would force the slowest option. */
+/* Adds offloading variants of the options from `first` on, which are more and more trimmed. The
+ * last option gets several variants, each offloading more. Each notably faster option gets one that
+ * offloads all it can, or a slightly lower limit would force the slowest option. */
 static recoup_status offload_trimmed(rc_player *player, size_t first, uint8_t *fates,
                                      rc_options *options) {
     const recoup_graph *graph = player->graph;
@@ -145,7 +145,8 @@ static recoup_status add_reruns(rc_player *player, bool with_offload, uint8_t *s
     return status;
 }
 
-/* A set on the hull is kept if it adds this share of the range in bytes, or saves it in time. */
+/* Whether a set on the convex hull of bytes against time differs enough from `last`: by 1/`parts`
+ * of the range in bytes, or of the longest time. */
 static bool is_far_from(const rc_hold *hold, const rc_hold *last, const rc_holds *holds,
                         int parts) {
     if (!hold->on_hull) return false;
@@ -184,7 +185,8 @@ static recoup_status add_families(rc_player *player, const rc_holds *holds, unsi
     return add_reruns(player, with_offload, fates, options);
 }
 
-/* A re-run that is handed nothing, for a block whose tape would not need one. */
+/* Adds a plain checkpoint: a re-run that skips no operation. A RECOUP_RERUNNABLE block has that
+ * option already, from add_reruns. */
 static recoup_status add_checkpoint(rc_player *player, bool with_offload, uint8_t *fates,
                                     rc_options *options) {
     if (player->graph->flags & RECOUP_RERUNNABLE) return RECOUP_OK;

@@ -28,7 +28,7 @@ int64_t rc_need_bytes(const rc_call *call, const rc_option *option) {
     return RC_MAX(RC_MAX(forward, between), backward_need_bytes(call, option));
 }
 
-/* Whether a re-run competes on its time alone. */
+/* Whether a re-run is judged by its time alone, without LAST_RESORT_SECONDS. */
 static bool reruns_freely(const lister *l, const rc_call *call) {
     return (call->program->graph.flags & RECOUP_COMPILED) ||
            rc_problem_may_checkpoint(l->problem, call);
@@ -137,7 +137,8 @@ static bool is_retained(const rc_call *call) {
     return (call->program->graph.flags & RECOUP_RETAINED) != 0;
 }
 
-/* Of the call's options that leave the least behind, the one with the lowest backward. */
+/* Of the call's options that hold the least after backward, the one with the lowest backward
+ * peak. */
 static const rc_option *leanest(const lister *l, size_t index) {
     const rc_option *best = &l->problem->menus[index]->at[0];
     for (size_t i = l->first[index]; i < l->first[index + 1]; i++) {
@@ -150,8 +151,9 @@ static const rc_option *leanest(const lister *l, size_t index) {
     return best;
 }
 
-/* In a retained graph, what a call keeps is still there in the backward of earlier calls. The
- * chooser knows only what earlier calls keep, so an offer takes all other calls to be leanest. */
+/* In a retained graph, what a call keeps is still there in the backward of earlier calls. choose.c
+ * counts only what earlier calls keep, so each offer's need is raised here, assuming that all other
+ * calls take their leanest option. */
 static void add_leftovers(const lister *l) {
     const rc_call *calls = l->problem->profile->calls.at;
     int64_t later_bytes = 0; /* that later calls leave behind */

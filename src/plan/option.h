@@ -9,7 +9,7 @@
 /* Below any real level of memory, and safe to add to. */
 #define RC_NO_BYTES (INT64_MIN / 8)
 
-/* What the host spends on a replayed operation, beyond its kernel. */
+/* The CPU's time for a replayed operation, beyond its kernel. */
 #define RC_REPLAY_OVERHEAD_SECONDS 5e-6
 
 /* The same for an operation of a block that runs its Python again. */
@@ -41,10 +41,10 @@ typedef struct rc_player {
     /* Of the latest play: */
     int64_t *bytes_at;
     double *seconds_at;
-    int32_t *loaded_at;       /* for each value: the point that needs it back, or RECOUP_NONE */
-    int32_t peak_at;          /* in backward */
-    bool *idle_at_peak;       /* if known, `idle_at_peak` is not filled in at lower points */
-    int64_t least_peak_bytes; /* if known, it saves filling that in at lower points */
+    int32_t *loaded_at; /* for each value: the point that needs it back, or RECOUP_NONE */
+    int32_t peak_at;    /* in backward */
+    bool *idle_at_peak; /* if not NULL, gets the recomputed values that lie idle at the peak */
+    int64_t least_peak_bytes; /* if known, `idle_at_peak` is not filled in at points below this */
     /* A play stops once it is over either of these, with the option's costs incomplete. */
     int64_t hopeless_peak_bytes;
     double hopeless_seconds;
@@ -69,8 +69,8 @@ static inline int32_t rc_point_count(const recoup_graph *graph) {
     return rc_first_event_point(graph) + graph->event_count;
 }
 
-/* Makes `fates` sound and spare: what is needed and cannot be made again is held, and what is held
- * but not needed is not. */
+/* Corrects `fates`: holds each value that is needed and cannot be recomputed, and stops holding
+ * values that are not needed. */
 void rc_player_complete(rc_player *player, uint8_t *fates, bool rerun);
 
 /* Fills in the costs of an option whose fates are complete. */

@@ -33,12 +33,12 @@ static inline bool rc_rule_offloads(rc_rule rule) {
     return rule == RC_RULE_OFFLOAD || rule == RC_RULE_RECOMPUTE_OFFLOAD;
 }
 
-/* Whether the rule holds the outputs of an operation. Call it for each, in order, with `*matmuls`
- * starting at 0. */
+/* Whether the rule holds the outputs of an operation. Call it for each operation, in order, with
+ * `*matmuls` starting at 0. */
 bool rc_rule_holds_outputs(rc_rule rule, int32_t kind, int32_t *matmuls);
 
 /* Appends the one option that a fixed rule leaves. With `prefers_rerun`, a rule that holds only a
- * block's arguments re-runs it. */
+ * block's arguments re-runs the block. */
 recoup_status rc_rule_option(rc_rule rule, rc_rerun_vote vote, bool prefers_rerun, bool can_offload,
                              rc_player *player, rc_options *options);
 

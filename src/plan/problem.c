@@ -87,7 +87,7 @@ void rc_problem_clear(rc_problem *problem) {
     *problem = (rc_problem){0};
 }
 
-/* Each link is taken to be used in proportion to its room. */
+/* Each link is taken to be used in proportion to its tier's capacity. */
 void rc_problem_use_links(rc_problem *problem, size_t count) {
     double capacity = 0;
     double out_seconds = 0;
@@ -110,7 +110,8 @@ void rc_problem_use_links(rc_problem *problem, size_t count) {
     }
     problem->link_count = count;
     problem->link = pool;
-    /* Calls without a choice may offload more than there is room for; the rest then stays. */
+    /* Calls without a choice may offload more than there is room for; the rest stays on the
+     * device. */
     problem->capacity_bytes = RC_MAX((int64_t)capacity, problem->fixed_tier_bytes);
 }
 
@@ -124,7 +125,8 @@ int64_t rc_problem_supply_bytes(const rc_problem *problem, double tier_price) {
     return RC_MAX(bytes, problem->fixed_tier_bytes);
 }
 
-/* About what a block needs if it is recomputed at once, and what it leaves held until then. */
+/* Roughly a block's peak if all of it is recomputed at once, and the bytes of its opaque values,
+ * which are held until then. */
 typedef struct demand {
     int64_t peak_bytes, opaque_bytes;
 } demand;

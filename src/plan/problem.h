@@ -1,4 +1,4 @@
-/* What a search chooses from: the options of each call, and the tiers as one. */
+/* What a search chooses from: the options of each call, and the tiers merged into one. */
 #ifndef RC_PROBLEM_H
 #define RC_PROBLEM_H
 
@@ -30,12 +30,13 @@ void rc_problem_clear(rc_problem *problem);
 
 void rc_problem_use_links(rc_problem *problem, size_t count);
 
-/* Whether the call may be re-run just to spare the host its tape. */
+/* Whether the call may be re-run just to save the CPU time of recording a tape. */
 static inline bool rc_problem_may_checkpoint(const rc_problem *problem, const rc_call *call) {
     return problem->request->record_seconds > 0 && call->can_checkpoint;
 }
 
-/* Here a price is in seconds for each byte. Below the least, the tiers supply nothing. */
+/* Here a price is in seconds for each byte. Below the least price, no tier offers any room (see
+ * price.h). */
 double rc_problem_least_price(const rc_problem *problem);
 int64_t rc_problem_supply_bytes(const rc_problem *problem, double tier_price);
 

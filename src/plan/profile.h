@@ -17,15 +17,16 @@ typedef struct rc_program {
     int measured_steps, timed_steps;
     uint64_t measured_in, backward_in, timed_in; /* the latest such steps */
     rc_options frontier;                         /* all options found so far */
-    rc_options menus[RC_FAMILY_SETS]; /* the part of those for each set of families; borrowed */
+    rc_options menus[RC_FAMILY_SETS]; /* slices of `frontier`, one for each mask of families */
 } rc_program;
 
 recoup_status rc_program_new(const recoup_graph *graph, rc_program **program);
 rc_program *rc_program_retain(rc_program *program);
 void rc_program_release(rc_program *program);
 
-/* The options of exactly these families, whatever was asked for before. Asking for other families
- * moves the items, but not the list. After changing the graph, clear the frontier. */
+/* The options of exactly these families, whatever was asked for before. A later call for other
+ * families invalidates pointers to single options, but not `*options`. After changing the graph,
+ * clear the frontier. */
 recoup_status rc_program_options(rc_program *program, unsigned families,
                                  const rc_options **options);
 
@@ -43,7 +44,7 @@ typedef struct rc_call {
     double scale;        /* how much larger the call is expected to be than its program */
     uint64_t client, key, kind;
     int64_t sizes[RECOUP_MAX_SIZES]; /* as in recoup_entry */
-    int32_t witness;                 /* as in recoup_exit, like the next */
+    int32_t witness;                 /* as in recoup_exit, like `saved_bytes` */
     int64_t saved_bytes;
     bool accumulating;
     bool estimated; /* taken from a step of another shape */
@@ -51,7 +52,7 @@ typedef struct rc_call {
     /* Set for each plan: */
     rc_rule rule;
     rc_rerun_vote vote;
-    bool can_checkpoint; /* the host can re-run it with no tape */
+    bool can_checkpoint; /* the tensor library can re-run it with no tape */
     rc_weights_rule weights;
     unsigned tiers; /* a bit for each of the request's links that it may use */
 } rc_call;
@@ -74,7 +75,8 @@ static inline bool rc_same_weights(const rc_call *a, const rc_call *b) {
            a->measured.weight_bytes == b->measured.weight_bytes;
 }
 
-/* Fates name recorded values, so a call goes without a tape only if it treats all of them alike. */
+/* Fates refer to values on a tape. So a call can go without a tape only if it keeps everything, or
+ * is re-run whole. */
 static inline bool rc_is_untaped(const rc_call *call, const rc_option *option) {
     bool keeps_all = !option->transfer_count && option->replay_seconds == 0;
     if (option->rerun) return call->can_checkpoint && !option->skips;

@@ -1,5 +1,5 @@
-/* The chooser can only guess at stalls. So it is run under several terms, from leaving no room for
- * transfers to leaving much, and the simulator picks the best result. */
+/* rc_choose can only guess at stalls. So it is run with several settings (rc_terms), from leaving
+ * no room for transfers to leaving much, and the simulator picks the best result. */
 #include "plan/search.h"
 
 #include "base/error.h"
@@ -40,7 +40,8 @@ static bool cannot_beat_best(const planner *p, int64_t limit_bytes) {
     return seconds >= p->best_cost_seconds;
 }
 
-/* The simulator fills links in order, so it is shown scarce room only if `chosen` needs it. */
+/* The simulator fills links in order, so a tier's scarce room (price.h) is hidden from it unless
+ * `chosen` needs that room. */
 static recoup_request without_spare_scarce_room(const planner *p) {
     recoup_request shown = *p->request;
     int64_t tier_bytes = 0;
@@ -49,7 +50,7 @@ static recoup_request without_spare_scarce_room(const planner *p) {
     int64_t ample_bytes = 0;
     for (size_t i = 0; i < p->problem.link_count; i++)
         ample_bytes += rc_ample_bytes(&shown.links[i]);
-    /* Values are whole, so each link may have to leave the room of one unused. */
+    /* A value cannot be split between tiers, so each tier may waste up to one value's size. */
     if (tier_bytes + ((int64_t)shown.link_count * p->problem.largest_bytes) > ample_bytes)
         return shown;
     for (size_t i = 0; i < shown.link_count; i++)
@@ -76,7 +77,8 @@ static recoup_status judge(planner *p, const rc_terms *terms, int64_t limit_byte
     return RECOUP_OK;
 }
 
-/* The search does not see what calls leave behind in backward, so it may have to aim lower. */
+/* rc_choose does not count what calls still hold after their backward. If the simulated peak is
+ * over the limit, rc_choose is run again with a lower limit. */
 static recoup_status try_terms(planner *p, rc_terms *terms, int64_t floor_bytes) {
     int64_t limit_bytes = terms->limit_bytes;
     int64_t peak_bytes = INT64_MAX;
@@ -110,7 +112,8 @@ static recoup_status try_windows(planner *p, rc_terms terms, int64_t floor_bytes
     return try_terms(p, &terms, floor_bytes);
 }
 
-/* Unless the tape has a price, blocks are re-run only if the limit needs it, and it helps. */
+/* Unless recording has a cost (`record_seconds`), re-runs are allowed only if the limit cannot be
+ * met without them, and they lower the floor enough. */
 static recoup_status find_floor(planner *p, rc_terms *terms, int64_t *floor_bytes) {
     RC_TRY(rc_choose_floor(&p->problem, terms, floor_bytes));
     if (*floor_bytes <= terms->limit_bytes) return RECOUP_OK;
@@ -149,7 +152,8 @@ static recoup_status search(planner *p) {
     return try_terms(p, &fine, floor_bytes);
 }
 
-/* The option that is neither replayed nor offloaded, where there is a choice. */
+/* Gives each call that has a choice the option that keeps everything. Returns false if a call must
+ * be re-run. */
 static bool choose_keeping(planner *p) {
     for (size_t i = 0; i < p->problem.profile->calls.count; i++) {
         const rc_call *call = &p->problem.profile->calls.at[i];
@@ -238,7 +242,8 @@ static recoup_status plan_floor(const recoup_profile *profile, const recoup_requ
     return RECOUP_OK;
 }
 
-/* The search is not exact, and under a limit it may miss what it finds for the floor. */
+/* The search is not exact: under a limit it may miss a plan that it finds when asked for the floor.
+ * So if no plan fits, the floor's plan is tried too. */
 recoup_status rc_search(const recoup_profile *profile, const recoup_request *request,
                         const rc_placement *placement, rc_plan **plan) {
     rc_plan *found = NULL;

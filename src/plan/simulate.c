@@ -28,8 +28,8 @@ static int32_t pick_tier(const rc_simulation *s, const recoup_transfer *transfer
     return fallback;
 }
 
-/* A value without a tier stays for most of the step. So the row of points is turned into its
- * differences, where adding to a whole range takes two changes. */
+/* A value that found no room in a tier stays on the device, and adds to most points. So the points'
+ * bytes are first turned into differences, where adding to a whole range takes two changes. */
 static void count_what_stays(rc_simulation *s) {
     const recoup_plan *shown = &s->plan->shown;
     recoup_point *points = s->points;
@@ -74,11 +74,12 @@ static double compute_tax(const rc_simulation *s, size_t index) {
     return (double)transfer->bytes * s->request->links[transfer->tier].compute_seconds_per_byte;
 }
 
-/* The outgoing transfers that are not settled yet, which are in `queue`. */
+/* The outgoing transfers in `queue`, which are not settled yet. To *settle* a transfer is to wait
+ * for its end, so that the value's device memory can be freed. */
 typedef struct flight {
     size_t count;
     int64_t bytes; /* of the values that only their transfer keeps alive */
-    /* Before both of these, nothing changes unless the limit forces it: */
+    /* Until this point or this time, nothing is settled unless the limit forces it: */
     size_t quiet_until;
     double quiet_until_seconds;
 } flight;
@@ -189,7 +190,8 @@ static void find_cautious_starts(rc_simulation *s) {
     }
 }
 
-/* The host does not call the engine after a call's last event, so no fetch can start there. */
+/* The tensor library does not call the engine after a call's last event, so no fetch can start
+ * there. */
 static bool can_start_fetch(const rc_simulation *s, size_t point) {
     return s->points[point].call == s->points[point + 1].call;
 }
@@ -209,9 +211,9 @@ static size_t find_fetch_point(const rc_simulation *s, const rc_course *c, size_
     return point;
 }
 
-/* Fetches start in the order of their need. So while one is being placed, a point's memory is its
- * own, less all that has been needed by then, plus all that has been started. `crests` is a queue
- * of the points that no later one exceeds in the first two. */
+/* Fetches start in the order in which they are needed. So while a fetch is being placed, a point's
+ * memory is its own bytes, less the fetches needed by then, plus all fetches started. `crests`
+ * queues the points at which the first two terms come to more than at any later point. */
 static void schedule_fetches(rc_simulation *s) {
     const rc_plan *plan = s->plan;
     size_t earliest = s->first_backward;

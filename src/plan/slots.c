@@ -16,7 +16,7 @@ typedef struct lister {
     size_t point;
 } lister;
 
-/* The order of the turns is known, so each load serves its turn, and no turn has two. */
+/* The order of the turns is known, so each load serves its turn, and no turn needs two loads. */
 static recoup_status add_load(rc_prefetcher *prefetcher, size_t slot, rc_turn *turn) {
     (void)slot;
     const lister *self = (lister *)prefetcher;

@@ -8,7 +8,8 @@
 #include "plan/search.h"
 
 /* Other numbers of slots are tried only if compute waits for more than this share of the step, and
- * some block's fate is open: training gives weights that are all streamed the usual number. */
+ * the plan may let some block stay. If all weights must be streamed, training uses
+ * RECOUP_DEFAULT_SLOTS. */
 #define NOTABLE_STALL 0.002
 
 /* The number of blocks that stay is searched to this share of its range. */
@@ -42,8 +43,9 @@ static bool counts_weights(const rc_call *call) {
     return call->weights != RC_WEIGHTS_IGNORED && call->measured.weight_bytes > 0;
 }
 
-/* A block that stays gives the link time to catch up, so those are spread evenly: the first, the
- * middle, the quarters and so on. A plan with one more then moves only that one. */
+/* A block that stays gives the link time to catch up, so staying blocks are spread evenly: the
+ * first, the middle, the quarters and so on. Letting one more block stay then moves no other
+ * block. */
 static void spread(const size_t *calls, size_t count, size_t *blocks) {
     size_t parts = 1;
     while (parts < count) parts *= 2;
@@ -79,7 +81,8 @@ static recoup_status list_blocks(streamer *s) {
     return RECOUP_OK;
 }
 
-/* Returns RECOUP_NONE if there is no room for one. Scarce room comes last. */
+/* Returns the tier for the call's weights, or RECOUP_NONE if no tier has room. Scarce room
+ * (price.h) is used last. */
 static int32_t take_home(const recoup_request *request, const rc_call *call, room *taken) {
     if (request->streaming.has_home) return request->streaming.home_link;
     int64_t bytes = rc_bytes_in_tier(call->measured.weight_bytes);
@@ -95,7 +98,7 @@ static int32_t take_home(const recoup_request *request, const rc_call *call, roo
     return RECOUP_NONE;
 }
 
-/* Sets the placement. */
+/* Sets `s->placement` for a choice, and returns the memory that the weights then take. */
 static room place(streamer *s, choice chosen) {
     room taken = {0};
     int32_t *homes = s->placement.homes;
@@ -173,8 +176,9 @@ static size_t count_fitting(streamer *s, int32_t slots, int64_t need_bytes) {
     return count;
 }
 
-/* Each block that stays saves the same traffic, and costs the values more than the one before. So
- * the cost has one valley, and halving steps find it. */
+/* Each further block that stays saves the same traffic, but adds more recomputing or offloading
+ * than the block before. So the cost has a single minimum, and a search with halving steps finds
+ * it. */
 static recoup_status descend(streamer *s, size_t most) {
     RC_TRY(try_choice(s, (choice){0, RECOUP_DEFAULT_SLOTS}, false));
     if (most) RC_TRY(try_choice(s, (choice){most, RECOUP_DEFAULT_SLOTS}, false));
@@ -205,7 +209,7 @@ static bool has_planned_call(const recoup_profile *profile) {
 
 static recoup_status choose(streamer *s) {
     int64_t limit_bytes = s->request->limit_bytes;
-    /* A fixed policy without a limit asks for no floor, so it gets the usual overlap. */
+    /* A fixed policy without a limit asks for no floor, so it gets the usual number of slots. */
     choice leanest = {0, limit_bytes || has_planned_call(s->profile) ? 1 : RECOUP_DEFAULT_SLOTS};
     choice richest = {s->planned_count, limit_bytes ? RECOUP_DEFAULT_SLOTS : leanest.slots};
     int64_t richest_bytes = device_bytes(place(s, richest));
@@ -220,14 +224,14 @@ static recoup_status choose(streamer *s) {
     if (s->best->shown.peak_bytes > limit_bytes) return RECOUP_OK;
     size_t count = count_fitting(s, RECOUP_DEFAULT_SLOTS, s->least_value_bytes);
     if (count) RC_TRY(descend(s, count - 1));
-    /* With so little room, the values may have more use for it than a second slot has. */
+    /* If no block stays, the room of a second slot may be better spent on values. */
     if (s->best_choice.staying == 0) RC_TRY(try_choice(s, leanest, false));
     RC_TRY(fill_up(s, s->best_choice.slots));
     const recoup_plan *best = &s->best->shown;
     if (!s->planned_count || !best->load_count ||
         best->stall_seconds <= NOTABLE_STALL * best->seconds)
         return RECOUP_OK;
-    /* Where the link sets the pace, a block that stays may be worth more than a slot. */
+    /* Where compute waits for the link, a block that stays may be worth more than a slot. */
     RC_TRY(fill_up(s, 1));
     return fill_up(s, RECOUP_DEFAULT_SLOTS + 1);
 }

@@ -19,11 +19,11 @@ typedef struct trimmer {
     bool *idle, *resident;
     recoup_id *stack;
     int32_t peak_at;
-    double *merits; /* for each value: of recomputing it for each use, when that was last tried */
+    double *merits; /* for each value: merit_of_trial, when the value was last tried */
 } trimmer;
 
-/* Recomputing one value each time would only leave its inputs waiting in its place. Returns
- * whether there were any. */
+/* Recomputing a value for each use frees little if its inputs are then held instead. So its
+ * ancestors are recomputed for each use too. Returns whether there were any. */
 static bool recompute_ancestors_too(trimmer *t, recoup_id value) {
     const recoup_graph *graph = t->player->graph;
     bool found = false;
@@ -100,7 +100,7 @@ static bool trim_once(trimmer *t, double most_seconds) {
     return best_merit > 0;
 }
 
-/* Appends `current` as an option, and notes what waits at its peak. */
+/* Appends `current` as an option, and notes which values lie idle at its peak. */
 static recoup_status add_current(trimmer *t, rc_options *options) {
     t->player->idle_at_peak = t->resident;
     t->player->least_peak_bytes = t->best.backward_peak_bytes;

@@ -1,5 +1,5 @@
-/* Only what was measured is held against a budget. Margins, room for optimizer state that may never
- * come, and what a device's readings leave in doubt make plans leaner, but refuse nothing. */
+/* A budget is refused only on measured memory. Margins, room for optimizer state that may never
+ * come, and uncertainty in the readings make plans leaner, but never cause a refusal. */
 #include "step/admit.h"
 
 #include "budget/limit.h"
@@ -106,7 +106,7 @@ void rc_review_peak(recoup_client *client) {
         if (step->is_guarded) return; /* if it went over, the next step is refused */
     }
     if (excess_bytes <= 0) return;
-    /* Optimizer state that was expected does not make it worse by coming. */
+    /* Expected optimizer state is counted now, so that its arrival causes no second warning. */
     excess_bytes += start->reserve_bytes;
     double worse_bytes = RC_WORSE_SHARE * (double)rc_budget_bytes(budget, start);
     if (client->worst_excess_bytes &&

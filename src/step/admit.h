@@ -1,4 +1,4 @@
-/* Refuses a budget that cannot be met, and notices one that was passed. */
+/* Refuses a budget that cannot be met, and notices when a step has exceeded its budget. */
 #ifndef RC_ADMIT_H
 #define RC_ADMIT_H
 
@@ -7,7 +7,7 @@
 /* Fails with RECOUP_OVER_BUDGET if the client's budget has never been met, and cannot be. */
 recoup_status rc_admit(recoup_client *client, const recoup_start *start);
 
-/* After a step: has the user told if it was not kept within the budget. */
+/* After a step: queues a warning for the user if the step exceeded the budget. */
 void rc_review_peak(recoup_client *client);
 
 #endif

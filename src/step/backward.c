@@ -1,5 +1,5 @@
-/* What the host asks of a call in backward. The tape serves it; the step measures and prefetches.
- */
+/* The tensor library's requests in backward. The tape restores values; the step measures and
+ * prefetches. */
 #include "step/guard.h"
 #include "step/measure.h"
 #include "step/schedule.h"
@@ -12,10 +12,10 @@ bool recoup_ticket_is_read_later(recoup_tape *call, recoup_id ticket, recoup_id 
            rc_tape_is_read_later(&call->tape, ticket, first, last);
 }
 
-/* What a failed walk has made stays, so the next try goes on from there. */
+/* Values restored before running out of memory are kept, so the next try goes on from there. */
 static recoup_status restore(recoup_tape *call, recoup_id ticket, bool retain, void **buffer) {
     const rc_tape *tape = &call->tape;
-    /* Other ranks would not repeat their part of a re-run. */
+    /* A re-run that communicates is never retried: other ranks would not repeat its collectives. */
     rc_tries tries = {.is_last = tape->rerun && (tape->graph.flags & RECOUP_COMMUNICATES)};
     recoup_status status = RECOUP_OK;
     do {
@@ -40,7 +40,7 @@ static recoup_status restore_in_step(recoup_tape *call, recoup_id ticket, bool r
     call->has_backward = true;
     step->is_spoiled |= status != RECOUP_OK;
     if (is_filed) rc_measure_begin_event(call, level_bytes);
-    /* A device that sets a cap learns from readings near the peak what a new plan does to it. */
+    /* budget/controller.c needs readings near the peak to see how a new plan fragments memory. */
     if (!is_filed && step->forecast.is_new && call->client->start.cap_bytes)
         rc_meter_read(&step->meter);
     return status;

@@ -1,7 +1,7 @@
 /* A step that begins like a trace follows that trace's plan, and is expected to end where the
  * shortest such trace does. Any other step keeps what it saves, and leaves it to guard.c to shed.
- * Only transfers need foresight. So where there is a tier, the likeliest trace is scaled to the
- * step's sizes, and planned for. */
+ * Only transfers must be planned ahead. So where there is a tier, the likeliest trace is scaled to
+ * the step's sizes, and a plan is made for that *forecast*. */
 #include "step/forecast.h"
 
 #include "budget/limit.h"
@@ -14,10 +14,10 @@
 #include "step/schedule.h"
 #include "tape/watch.h"
 
-/* A step that keeps leaving its forecasts is not worth planning for. */
+/* A step that keeps departing from its forecasts is not worth planning for. */
 enum { MOST_SCALED_PLANS = 3 };
 
-/* What recording an operation takes on the host, and the share of a step that may go on that. */
+/* The CPU's time to record one operation, and the share of a step that recording may take. */
 #define RECORD_SECONDS 1e-5
 #define CHEAP_TAPE_SHARE 0.01
 
@@ -115,7 +115,7 @@ static recoup_status match(const recoup_tape *call, bool is_entering) {
 }
 
 /* On a nearly full GPU every operation is watched, in case it runs out of memory. That costs the
- * host as much as re-running half of the blocks. So a plan that nearly fills the GPU is made again,
+ * CPU as much as re-running half of the blocks. So a plan that nearly fills the GPU is made again,
  * with a limit halfway between the cap and what the step needs if it keeps nothing. */
 static recoup_status leave_ample_room(const recoup_tape *call) {
     rc_forecast *forecast = &call->ledger->step.forecast;
@@ -168,8 +168,8 @@ static recoup_status forecast_anew(const recoup_tape *call, bool is_entering) {
     if (!forecast->trace || !forecast->plan) return RECOUP_OK;
     const recoup_plan *plan = &forecast->plan->shown;
     step->scaled_plans += !forecast->is_exact;
-    /* A plan that does not fit fills up to its floor, which is right only if that was measured, and
-     * if no step has met the limit without it. */
+    /* A plan that does not fit uses memory up to its floor. It is followed only if that floor was
+     * measured, and the traced step itself exceeded the limit. */
     const rc_trace *trace = forecast->trace;
     bool is_measured = forecast->is_exact &&
                        trace->peak_bytes > forecast->links.request.limit_bytes &&
@@ -191,7 +191,8 @@ static const rc_call *expected_call(const recoup_tape *call) {
     return rc_same_block(expected, &call->info) ? expected : NULL;
 }
 
-/* What a call with these fates would have to hold as well, to be able to shed the rest. */
+/* The bytes of a call's *reserves*: the opaque values that it would have to hold, beyond these
+ * fates, to be able to recompute whatever it sheds later. */
 static int64_t reserve_bytes_of(const recoup_graph *graph, const uint8_t *fates, bool is_first) {
     int64_t bytes = 0;
     for (recoup_id id = 0; id < graph->value_count; id++) {
@@ -206,7 +207,8 @@ static int64_t reserve_bytes_of(const recoup_graph *graph, const uint8_t *fates,
     return bytes;
 }
 
-/* The guide serves only for the arguments, which are the first values of any tape. */
+/* Lets the call run without a tape. The guide then applies only to the arguments, which are the
+ * first values of any tape. */
 static recoup_status leave_to_host(recoup_tape *call, rc_program *program,
                                    const recoup_call_plan *planned) {
     call->way = call->planned_way;
@@ -273,8 +275,8 @@ static recoup_status keep_until_pressed(recoup_tape *call) {
     return status;
 }
 
-/* Measuring a short step takes the host several times as long as running it. So a step of a new
- * shape is treated as a larger step that has been measured, and follows that step's plan. */
+/* Measuring a short step takes the CPU several times as long as running it. So a step of a new
+ * shape borrows the plan of a larger step that has been measured. */
 static recoup_status borrow_plan(recoup_tape *call) {
     rc_step_state *step = &call->ledger->step;
     const rc_call *cover = rc_match_cover(&call->ledger->traces, &call->info);
@@ -337,7 +339,8 @@ static double growth_over(const recoup_graph *graph, const recoup_graph *earlier
     return growth;
 }
 
-/* A call whose sizes follow its data has done what its guide did, which bounds its backward. */
+/* A call with data-dependent sizes that ran the same operations as its guide takes the guide's
+ * program, scaled up, as a bound on its backward. */
 static void take_guides_program(recoup_tape *call) {
     const rc_tape *tape = &call->tape;
     rc_program *program = tape->guide.program;

@@ -7,7 +7,8 @@
 /* Gives a call that is about to join the step its guide, if anything is known of it. */
 recoup_status rc_forecast_entry(recoup_tape *call);
 
-/* Takes in what a call turned out to do, and makes the last choices for it. */
+/* Compares a call that has just ended with the forecast, plans again if they differ, and decides
+ * whether the call will be re-run. */
 recoup_status rc_forecast_exit(recoup_tape *call);
 
 void rc_forecast_clear(rc_forecast *forecast);

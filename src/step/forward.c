@@ -1,4 +1,5 @@
-/* What the host reports of a call's forward. The tape records it; the step measures and guides. */
+/* The tensor library's reports of a call's forward. The tape records them; the step measures and
+ * guides. */
 #include "step/forecast.h"
 #include "step/guard.h"
 #include "step/measure.h"
@@ -33,7 +34,8 @@ static recoup_status start_recording(recoup_tape *call) {
     RC_TRY(with_planning_time(rc_forecast_entry, call));
     bool is_compiled = (tape->graph.flags & RECOUP_COMPILED) != 0;
     bool recomputes = rc_rule_recomputes(tape->rule) && !tape->is_untaped;
-    /* An operation may fill a tensor after saving it, so whatever leaves early must see writes. */
+    /* An operation may write to a tensor after it is saved, so a tape that drops or offloads values
+     * must see every operation. */
     tape->wants_operations = (recomputes || rc_rule_offloads(tape->rule)) && !is_compiled &&
                              call->way == RECOUP_WAY_TAPE;
     tape->rerun = tape->guide.rerun && !tape->is_untaped;
@@ -132,7 +134,8 @@ static rc_moment last_moment_of(const recoup_tape *call) {
     return rc_forward_moment(call->number + 1, 0) - 1;
 }
 
-/* Only its arguments show how large a call with a new shape is. */
+/* Makes room for the call. This waits for the arguments, since only they show how large a call with
+ * a new shape is. */
 static void begin_computing(recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     if (call->has_begun || !rc_is_in_step(call) || call->tape.phase != RC_RECORDING) return;
@@ -163,7 +166,8 @@ static recoup_status add_point(recoup_tape *call) {
     return RECOUP_OK;
 }
 
-/* Without operations, a measured call still needs points to file its memory and time under. */
+/* A call that records no operations still needs *points*: placeholder operations under which its
+ * memory and time are stored. */
 static bool needs_points(const rc_tape *tape) {
     return !tape->wants_operations && !tape->is_untaped;
 }
@@ -201,7 +205,7 @@ static recoup_status save(recoup_tape *call, recoup_id value, void *tensor, bool
                           recoup_id *ticket) {
     if (!is_hosts || call->way != RECOUP_WAY_TAPE) begin_computing(call);
     RC_TRY(rc_record_save(&call->tape, value, tensor, is_hosts, ticket));
-    /* The host has its ticket, so a failure may cost no more than the profile. */
+    /* The ticket exists already, so a failure here only discards the step's measurements. */
     if (needs_points(&call->tape) && add_point(call) != RECOUP_OK && rc_is_in_step(call))
         call->ledger->step.is_spoiled = true;
     rc_measure_add_record(call);
@@ -218,7 +222,7 @@ recoup_status recoup_tape_keep(recoup_tape *call, recoup_id value, void *tensor,
     return save(call, value, tensor, true, ticket);
 }
 
-/* The hidden state is what a block returns, where that is known. */
+/* The block's largest result, if it has any, is taken to be the hidden state. */
 static void note_size(recoup_tape *call, const recoup_exit *exit) {
     const recoup_graph *graph = &call->tape.graph;
     int64_t result_bytes = 0;
@@ -228,7 +232,7 @@ static void note_size(recoup_tape *call, const recoup_exit *exit) {
     if (result_bytes) call->size_bytes = result_bytes;
 }
 
-/* The copies that a watch makes are part of the gap after the call. */
+/* The copies that tape/watch.c makes count towards the gap after the call. */
 static recoup_status begin_watch(recoup_tape *call) {
     rc_tries tries = {0};
     recoup_status status = RECOUP_OK;

@@ -1,5 +1,5 @@
-/* A step that is just like one that was measured only has its levels compared with that one's. Any
- * other is *guarded*: its calls keep what there is room for, and shed it when the room is needed.
+/* A step that matches a trace exactly only has its levels compared with the trace's. Any other step
+ * is *guarded*: its calls keep what there is room for, and shed values when the room is needed.
  * That is never too late, as a value can be dropped at any time before its backward. So a forecast
  * only has to reach to the next block, and an error in the rest costs no more than time. */
 #include "step/guard.h"
@@ -41,7 +41,7 @@ void rc_guard_set_alarm(recoup_ledger *ledger) {
     ledger->alarm_bytes = bytes;
 }
 
-/* Returns whether there is that room now. */
+/* Sheds until `bytes` more fit under the limit, and returns whether they do. */
 static bool make_room(recoup_ledger *ledger, int64_t bytes) {
     rc_step_state *step = &ledger->step;
     if (step->limit_bytes == INT64_MAX) return true;
@@ -81,7 +81,7 @@ void rc_guard_forward(recoup_tape *call) {
     if (!is_budgeted(step)) return;
     rc_forward_need need = rc_need_in_forward(call);
     bool can_go_lean = tape->holding != RC_HOLDS_LEAN_GUIDE;
-    /* What earlier calls keep is worth no less than what this one would. */
+    /* If no shedding can make the call fit, it runs lean, and earlier calls keep their values. */
     bool is_hopeless = step->meter.level_bytes + need.bytes > step->limit_bytes;
     if (can_go_lean && (is_hopeless || !make_room(ledger, need.bytes))) rc_tape_go_lean(tape);
     int64_t bytes = tape->holding == RC_HOLDS_LEAST ? need.lean_bytes : need.bytes;
@@ -91,7 +91,7 @@ void rc_guard_forward(recoup_tape *call) {
 
 static int64_t room_for_gap(const recoup_tape *call, rc_gap_kind kind) {
     const recoup_ledger *ledger = call->ledger;
-    /* A host with an alarm announces each allocation that matters, so nothing has to be guessed. */
+    /* A tensor library with `set_alarm` announces each large allocation, so nothing is guessed. */
     if (kind == RC_AFTER_MODEL && ledger->device.host.set_alarm && ledger->step.limit_bytes)
         return 0;
     return rc_rises_room_bytes(&call->client->rises[kind], call->size_bytes);
@@ -103,7 +103,7 @@ static void begin_gap(recoup_tape *call, rc_gap_kind kind) {
     step->meter.gap_peak_bytes = step->meter.level_bytes;
 }
 
-/* A host that comes by in the middle of a gap splits it into smaller rises. */
+/* Each call into the engine in the middle of a gap ends one rise of memory, and begins the next. */
 static void note_rise(rc_step_state *step) {
     rc_gap *gap = &step->gap;
     gap->rise_bytes = RC_MAX(gap->rise_bytes, step->meter.gap_peak_bytes - gap->level_bytes);
@@ -145,7 +145,7 @@ void rc_guard_after_model(recoup_tape *last_call) {
     begin_gap(last_call, RC_AFTER_MODEL);
 }
 
-/* The call itself comes last, as what it gives up now it has to make again at once. */
+/* The call itself sheds last, because its backward must recompute at once whatever it drops. */
 static void shrink_backward(recoup_tape *call) {
     rc_step_state *step = &call->ledger->step;
     if (!rc_tape_can_shed(&call->tape)) return;
@@ -196,7 +196,7 @@ static void shed_all_to(recoup_ledger *ledger, int64_t most_bytes) {
     rc_meter_read(&step->meter);
 }
 
-/* The next operation in a gap may take as much as any has there. */
+/* The next operation in a gap is assumed to need as much as the largest rise seen in such a gap. */
 static int64_t room_for_operation(rc_step_state *step) {
     const rc_gap *gap = &step->gap;
     note_rise(step);
@@ -213,7 +213,8 @@ bool recoup_step_has_ample_room(const recoup_ledger *ledger) {
         return false;
     const recoup_plan *plan = &forecast->plan->shown;
     int64_t cap_bytes = step->calls.at[0]->client->start.cap_bytes;
-    /* Where the host sets the pace, watching costs time, and only a full GPU is worth that. */
+    /* Where the GPU waits for the CPU, watching each operation costs time, and is worthwhile only
+     * on a nearly full GPU. */
     if (forecast->links.request.record_seconds > 0 && cap_bytes)
         return rc_leaves_ample_room(plan, cap_bytes);
     return plan->peak_bytes < step->limit_bytes / 2;
@@ -233,10 +234,12 @@ bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes) {
     if (step->phase == RC_IN_FORWARD &&
         step->calls.at[step->calls.count - 1]->tape.phase == RC_RETIRED &&
         step->calls.at[0]->tape.phase == RC_RETIRED)
-        return false;                                 /* the graph has been dropped */
-    bool is_in_block = bytes <= 0 && !step->gap.call; /* which has had its room made */
-    /* A GPU only bounds the peak between two readings. The bound is tight over one operation, but
-     * over a stretch of backward it adds up all the temporaries, and inflates the floor. */
+        return false; /* the graph has been dropped */
+    /* rc_guard_forward or rc_guard_backward has made room for a block. */
+    bool is_in_block = bytes <= 0 && !step->gap.call;
+    /* A GPU's counters give only a bound on the peak between two readings. The bound is tight over
+     * one operation, but over a stretch of backward it adds up all the temporaries, and inflates
+     * the floor. */
     if (!is_in_block || step->stretch.kind == RC_IN_EVENT) rc_meter_read(&step->meter);
     if (is_in_block) return true;
     bytes = bytes > 0 ? RC_MIN(bytes, RC_UNKNOWN_BYTES) : room_for_operation(step);
@@ -255,7 +258,7 @@ bool recoup_step_shed(recoup_ledger *ledger) {
     rc_stretch stretch = rc_measure_pause(ledger);
     rc_meter_read(&step->meter);
     int64_t used_bytes = rc_used_bytes(step);
-    /* The device has shown that it holds no more than this. */
+    /* An allocation has just failed, so the limit is lowered to what is in use. */
     if (is_budgeted(step)) step->limit_bytes = RC_MAX(RC_MIN(step->limit_bytes, used_bytes), 1);
     step->transfer_room_bytes = 0;
     shed_all_to(ledger, used_bytes - 1 - (RC_MAX(step->meter.held_bytes, 0) / RC_SHARES_TO_SHED));

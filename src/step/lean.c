@@ -7,8 +7,8 @@
 /* Peaks within this ratio count as equal, and the faster option is taken. */
 #define EQUAL_PEAKS 1.005
 
-/* A block that was found only in training has no known place. This many calls are assumed to follow
- * it. */
+/* A block that was discovered during training has no known position in the model. This many calls
+ * are assumed to follow it. */
 enum { CALLS_AFTER_ADDED_BLOCK = 32 };
 
 recoup_status rc_lean_entry(recoup_tape *call) {
@@ -113,7 +113,7 @@ static recoup_status choose_for_budget(recoup_tape *call) {
         call, rerun.option && is_pressed && tape->may_rerun &&
                   rc_rerun_pays((int64_t)rerun.peak_bytes, (int64_t)replayed.peak_bytes)));
     /* A re-run holds all that the call saves at once. Where that cannot fit, shedding must not
-     * resort to it for the few bytes that replays need. */
+     * switch to a re-run just to free the few bytes that replays need. */
     if (limit_bytes && rerun.option && rerun.peak_bytes > replayed.peak_bytes &&
         call->entry_level_bytes + rerun.option->backward_peak_bytes > limit_bytes)
         call->tape.can_rerun_later = false;

@@ -28,7 +28,7 @@ static void split_off_tail(recoup_tape *call) {
     if (!call->has_backward || !graph->event_count) return;
     recoup_event *last = &graph->events[graph->event_count - 1];
     call->info.measured.after_backward_bytes = RC_MAX(last->peak_bytes, last->level_bytes);
-    /* A value that backward still has is recoup's, but an option counts it as gone by then. */
+    /* This peak may include a restored value, which an option counts as freed by then. */
     if (last->kind != RECOUP_EVENT_USE) last->peak_bytes = last->level_bytes;
     for (int32_t i = 0; i < graph->event_count; i++)
         graph->events[i].peak_bytes =
@@ -50,8 +50,8 @@ static recoup_status learn_call(recoup_tape *call) {
     recoup_ledger *ledger = call->ledger;
     recoup_call *measured = &call->info.measured;
     split_off_tail(call);
-    /* A call's backward may come in a later step, as a generator's does after its critic's. The
-     * modelled one then stands in for it, or recomputing would seem to cost nothing. */
+    /* A call's backward may come in a later step, as a GAN generator's does after its critic's. The
+     * modelled backward is then used instead, or recomputing would seem to cost nothing. */
     bool is_pending = !call->has_backward && call->tape.phase != RC_RETIRED;
     rc_sample sample = sample_of(call);
     if (!is_pending) RC_TRY(rc_programs_learn_backward(&ledger->programs, &sample, &call->info));
@@ -86,7 +86,7 @@ static recoup_status add_trace(recoup_ledger *ledger) {
         if (call->tape.is_measured) status = learn_call(call);
         if (status == RECOUP_OK) status = rc_profile_append(&trace->profile, &call->info);
     }
-    step->forecast.trace = NULL; /* the new one may take its place */
+    step->forecast.trace = NULL; /* rc_traces_add may free the old trace */
     if (status == RECOUP_OK) return rc_traces_add(&ledger->traces, trace);
     rc_trace_free(trace);
     return status;

@@ -4,13 +4,13 @@
 
 #include "step/state.h"
 
-/* Gives a measured call that has just ended its program. */
+/* Finds or creates the program of a measured call that has just ended. */
 recoup_status rc_learn_forward(recoup_tape *call);
 
-/* After backward: adds the step as a trace, or confirms the one that it followed. */
+/* After backward: adds the step as a trace, or updates the trace that it followed. */
 recoup_status rc_learn_step(recoup_ledger *ledger);
 
-/* Takes in the times that the device has finished by now. Does nothing during a step. */
+/* Reads the timing events that the device has passed by now. Does nothing during a step. */
 void rc_learn_times(recoup_ledger *ledger);
 
 #endif

@@ -16,7 +16,8 @@ void rc_lingering_remove(recoup_tape *call) {
     call->older = call->newer = NULL;
 }
 
-/* Returns the bytes that it has freed. Offloading comes first, as weights may have changed. */
+/* Returns the bytes that it has freed. Offloading comes first, as the weights that a replay would
+ * use may have changed. */
 static int64_t shed_all(rc_tape *tape) {
     int64_t held_bytes = tape->held_bytes;
     bool has_shed = false;
@@ -33,7 +34,7 @@ bool rc_lingering_shed(recoup_ledger *ledger) {
         oldest = call;
     }
     int64_t freed_bytes = 0;
-    /* Backward comes to the oldest last. */
+    /* The oldest calls shed first, since backward needs them last. */
     for (recoup_tape *call = oldest; call && freed_bytes <= held_bytes / RC_SHARES_TO_SHED;
          call = call->newer)
         freed_bytes += rc_call_shed_hosts(call) + shed_all(&call->tape);

@@ -10,7 +10,7 @@ void rc_lingering_add(recoup_tape *call);
 /* Does nothing for a call that was never added. */
 void rc_lingering_remove(recoup_tape *call);
 
-/* Frees a share of what they hold, and returns whether there was anything. */
+/* Frees a share of what lingering calls hold, and returns whether anything was freed. */
 bool rc_lingering_shed(recoup_ledger *ledger);
 
 #endif

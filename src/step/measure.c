@@ -2,7 +2,8 @@
 
 #include "tape/cell.h"
 
-/* Of the host's records, this much goes with the tape. Autograd's nodes outlive backward. */
+/* The share of the tensor library's bookkeeping memory (`record_bytes`) that is freed with the
+ * tape. The rest is autograd's nodes, which outlive backward. */
 #define TAPES_SHARE_OF_RECORDS 0.4
 
 /* A kernel's workspace is taken to be at most this many times the largest value of its block. */
@@ -66,7 +67,7 @@ static int32_t mark(const recoup_tape *call) {
     return rc_clock_mark(device->clock, rc_device_stream(device));
 }
 
-/* Returns false if the call is not timed, or no longer, for lack of memory. */
+/* Returns false if the call is not timed. Its timing stops if the list cannot grow. */
 static bool add_interval(recoup_tape *call, rc_intervals *intervals) {
     call->is_timed = call->is_timed && RC_PUSH(*intervals, (rc_interval){RC_NO_MARK, RC_NO_MARK});
     return call->is_timed;

@@ -1,7 +1,7 @@
-/* Files the meter's peaks and the clock's marks with the operations and events that they belong to.
+/* Stores memory peaks and timing marks with the operations and events that they belong to.
  *
- * The library pauses when it is called, does its work, and resumes. What happens in between counts
- * towards the step's peak, but not as the program's own. */
+ * The engine pauses the measurement when it is called, does its work, and resumes. What it
+ * allocates meanwhile counts towards the step's peak, but is not charged to the user's code. */
 #ifndef RC_MEASURE_H
 #define RC_MEASURE_H
 
@@ -13,10 +13,10 @@ rc_stretch rc_measure_pause(recoup_ledger *ledger);
 /* Does nothing for a call that is not measured. */
 void rc_measure_resume(rc_stretch stretch);
 
-/* Notes which values of the calls that have ended the program has let go of. */
+/* Notes which values of finished calls the user's code no longer refers to. */
 void rc_measure_poll(recoup_ledger *ledger);
 
-/* The host has made a record of an operation or a ticket. */
+/* Counts the memory that the tensor library spends on recording one operation or ticket. */
 void rc_measure_add_record(recoup_tape *call);
 
 /* A call has ended. What it saved shows the meter how high an unseen peak may plausibly be. */
@@ -29,7 +29,8 @@ void rc_measure_end_op(recoup_tape *call);
 
 /* Adds an event to a measured call's graph, and returns whether it did. */
 bool rc_measure_add_event(recoup_tape *call, recoup_id ticket, recoup_event_kind kind);
-/* The program goes on after that event, from `level_bytes`; and has called back in. */
+/* The user's code resumes after that event, at `level_bytes`. The event ends when the engine is
+ * next called. */
 void rc_measure_begin_event(recoup_tape *call, int64_t level_bytes);
 void rc_measure_end_event(recoup_tape *call);
 

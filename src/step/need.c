@@ -72,7 +72,7 @@ static double growth_of_arguments(const recoup_graph *graph, const recoup_graph 
 /* What a block has run before: on the same input, and on the nearest larger and smaller ones. */
 typedef struct precedents {
     const rc_program *same, *larger, *smaller;
-    double shrinkage, growth; /* from those two to now */
+    double shrinkage, growth; /* this call's size over that of `larger`, and of `smaller` */
 } precedents;
 
 static void consider(const recoup_tape *call, const rc_call *seen, precedents *found) {
@@ -134,7 +134,8 @@ static int64_t backward_bytes(const recoup_tape *call, const rc_option *option) 
     return (int64_t)(caution * (double)bytes) + call->client->backward_excess_bytes;
 }
 
-/* Plays the call as it stands, and if `trims`, with more and more recomputed for each use. */
+/* Simulates the call with its present fates and, if `trims`, with more and more values recomputed
+ * for each use. */
 static recoup_status play(recoup_tape *call, bool trims, rc_options *options) {
     recoup_ledger *ledger = call->ledger;
     rc_program *program = call->info.program;

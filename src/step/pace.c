@@ -1,7 +1,7 @@
 /* A step is first timed under a plan that counts only the GPU's time. Each call begins and ends
- * with a *pause*: work of the host that launches no kernel. If time passes on the GPU during a
- * pause, the GPU had nothing left to do, and a tape may cost more than its replays save. The step
- * is then planned again with the tape's cost, and timed again. The faster of the two plans stays.
+ * with a *pause*: CPU work that launches no kernel. If time passes on the GPU during a pause, the
+ * GPU had nothing left to do, and a tape may cost more than its replays save. The step is then
+ * planned again with the tape's cost, and timed again. The faster of the two plans stays.
  *
  * A step that is being measured is timed too. If it keeps the GPU waiting, so would any smaller
  * step, and smaller steps borrow its plan. */
@@ -10,7 +10,8 @@
 /* A busy GPU takes less than this from one event to the next. */
 #define LEAST_IDLE_SECONDS 1e-5
 
-/* No host takes this long over an operation, so a GPU that does is waiting for something else. */
+/* No CPU takes this long to launch an operation. A GPU that idles in so slow a step is waiting for
+ * something else. */
 #define MOST_HOST_SECONDS 1e-3
 
 /* The plan that counts the tape's cost gets this many steps to prove faster. Its first step also
@@ -88,7 +89,8 @@ static void judge(rc_pace *pace, const rc_laps *laps, double seconds) {
     /* Tapes are priced at the whole step's time, so plans use them only if nothing else fits. */
     double record_seconds = is_host_bound(laps, seconds) ? seconds / laps->op_count : 0;
     if (!laps->is_settled) {
-        /* A borrowed plan that keeps the GPU busy with re-runs is slower than a step's own. */
+        /* Stop lending a plan whose re-runs keep the GPU busy: a step's own plan would be
+         * faster. */
         if (!laps->has_recomputed || record_seconds == 0)
             pace->lent_record_seconds = record_seconds;
     } else if (pace->record_seconds == 0) {

@@ -68,7 +68,8 @@ recoup_status rc_request_plan(const recoup_ledger *ledger, const recoup_profile 
     recoup_request request = links->request;
     rc_placement placement = {0};
     if (!RC_NEW(placement.homes, profile->calls.count)) return rc_no_memory();
-    /* All models on a device fetch through one window, so the first one's link stands for all. */
+    /* All models on a device fetch through the same slots, so the first model's link stands for
+     * all. */
     int32_t home = RECOUP_NONE;
     for (size_t i = 0; i < profile->calls.count; i++) {
         const rc_call *call = &profile->calls.at[i];

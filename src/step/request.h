@@ -20,8 +20,8 @@ int32_t rc_request_home(const recoup_client *client, const rc_links *links,
 recoup_status rc_request_plan(const recoup_ledger *ledger, const recoup_profile *profile,
                               const rc_links *links, rc_plan **plan);
 
-/* The tightest limit among the clients that `profile` involves, or 0 for the floor. Those that have
- * not joined the step yet are taken to start where `leader` did. */
+/* The tightest limit among the clients that `profile` involves, or 0 for the floor. Clients that
+ * have not joined the step yet are taken to start where `leader` did. */
 int64_t rc_request_limit_bytes(const recoup_client *leader, const recoup_profile *profile);
 
 #endif

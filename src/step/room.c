@@ -6,7 +6,8 @@
 #include "tape/cell.h"
 #include "tape/replay.h"
 
-/* A value on its way out only has to be waited for, and one on its way in can be fetched again. */
+/* Frees values in transfer: waits for outgoing copies, and discards prefetched values, which can be
+ * fetched again. */
 static void stop_transfers(rc_step_state *step, int64_t most_bytes) {
     for (size_t i = 0; i < step->calls.count && step->meter.moving_bytes; i++) {
         rc_tape *tape = &step->calls.at[i]->tape;
@@ -20,7 +21,7 @@ static void stop_transfers(rc_step_state *step, int64_t most_bytes) {
     }
 }
 
-/* Of calls that are alike, the earliest: the latest is the pattern for those to come. */
+/* A tie goes to the earliest call, because coming calls copy the fates of the latest. */
 static recoup_tape *call_with_cheapest_drop(const rc_step_state *step) {
     recoup_tape *best = NULL;
     for (size_t i = 0; i < step->calls.count; i++) {
@@ -37,8 +38,8 @@ static recoup_tape *call_with_cheapest_drop(const rc_step_state *step) {
     return best;
 }
 
-/* Offloads a value of the earliest call that can, unless that costs more than `seconds_per_byte`.
- * No call before `*first` can. */
+/* Offloads a value from the earliest call that has any, unless that costs more than
+ * `seconds_per_byte`. Calls before `*first` have nothing left to offload. */
 static bool offload_one(const rc_step_state *step, size_t *first, double seconds_per_byte) {
     for (; *first < step->calls.count; ++*first) {
         recoup_tape *call = step->calls.at[*first];
@@ -51,7 +52,8 @@ static bool offload_one(const rc_step_state *step, size_t *first, double seconds
     return false;
 }
 
-/* Returns whether anything went. */
+/* Sheds by the engine's own count of held bytes, without reading the meter. Returns whether
+ * anything was shed. */
 static bool shed_by_count(rc_step_state *step, int64_t most_bytes) {
     int64_t held_bytes = step->meter.held_bytes;
     bool has_shed = false;
@@ -78,7 +80,8 @@ static bool shed_by_count(rc_step_state *step, int64_t most_bytes) {
     return has_shed || step->meter.held_bytes < held_bytes;
 }
 
-/* The count may be off, as when two calls hold one value, so the meter has the last word. */
+/* The engine's count may be off, as when two calls hold one value, so the meter is read to
+ * check. */
 bool rc_room_shed_to(recoup_ledger *ledger, int64_t most_bytes) {
     rc_step_state *step = &ledger->step;
     double began_seconds = rc_now_seconds();
@@ -88,7 +91,8 @@ bool rc_room_shed_to(recoup_ledger *ledger, int64_t most_bytes) {
         rc_measure_poll(ledger);
         rc_meter_read(&step->meter);
     }
-    /* The peak since the last reading includes what has just been shed, which is no rise. */
+    /* The peak since the last reading includes what has just been shed, and must not count as a
+     * rise. */
     step->meter.gap_peak_bytes = RC_MAX(gap_peak_bytes, step->meter.level_bytes);
     step->plan_seconds += rc_now_seconds() - began_seconds;
     return rc_used_bytes(step) <= most_bytes;

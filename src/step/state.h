@@ -1,4 +1,4 @@
-/* What stands behind recoup.h's ledgers, clients and tapes. Only this folder sees it. */
+/* The structs behind recoup.h's ledgers, clients and tapes. Only step/ sees them. */
 #ifndef RC_STATE_H
 #define RC_STATE_H
 
@@ -13,12 +13,12 @@ typedef struct rc_block {
     rc_writes writes;
     int64_t weight_bytes;
     bool is_streamed;
-    bool can_checkpoint; /* as the host last said */
+    bool can_checkpoint; /* as the tensor library last said */
     uint64_t structure;  /* of its latest measured call, or 0 */
     bool was_added;      /* after the client was made, so its number says nothing of its place */
 } rc_block;
 
-/* Where the program runs outside the blocks. */
+/* A *gap* is a part of the step in which the user's code runs outside the blocks. */
 typedef enum rc_gap_kind {
     RC_AFTER_CALL,
     RC_AFTER_MODEL, /* the loss, and all else until the next call or the next backward */
@@ -29,7 +29,7 @@ typedef enum rc_gap_kind {
 
 /* One model's part in a ledger's steps. */
 struct recoup_client {
-    int references;        /* the host's, and one for each of its calls */
+    int references;        /* the tensor library's, and one for each call */
     recoup_ledger *ledger; /* a reference */
     uint64_t id;
     recoup_policy policy;
@@ -44,13 +44,13 @@ struct recoup_client {
 
     /* What its steps have needed, at any shape: */
     rc_rises rises[RC_GAP_KINDS];
-    int64_t backward_excess_bytes; /* of a call's backward above its program's */
+    int64_t backward_excess_bytes; /* the most that a call's backward has exceeded its program's */
 
     /* See admit.c: */
     bool budget_is_met;
     bool may_shrink; /* the user has had reason to pass smaller inputs since its last step */
     int64_t finished_input_bytes;
-    int64_t first_peak_bytes;   /* of a step that had no plan yet: another run would have it too */
+    int64_t first_peak_bytes;   /* the peak of a step with no plan, which a restart would repeat */
     int64_t worst_excess_bytes; /* over the budget, that the user has been told of */
     recoup_shortfall shortfall;
     bool is_over_budget_due, was_told_of_tier;
@@ -67,13 +67,13 @@ struct recoup_tape {
     rc_tape tape;
     rc_call info;     /* as in a profile; its program is set when it ends, if that is known */
     size_t number;    /* among the step's calls */
-    bool begins_pass; /* it is the first in a call of its model */
-    bool has_begun;   /* to compute, after its arguments */
+    bool begins_pass; /* the first call in a forward of its model */
+    bool has_begun;   /* its arguments are recorded, and it has begun to compute */
     bool is_timed, has_backward;
-    double expected_scale; /* over its guide's program */
+    double expected_scale; /* its expected size, relative to its guide's program */
     int64_t size_bytes;    /* of the hidden state, which stands for its shape */
     rc_drop cheapest;
-    int64_t cheapest_at_bytes; /* what the tape held when that was found */
+    int64_t cheapest_at_bytes; /* what the tape held when `cheapest` was found */
     int32_t events_seen;
     int64_t entry_level_bytes, entry_peak_bytes; /* the peak before its first operation */
     /* Device memory that the tensor library spends on recording this call, until it retires. */
@@ -89,9 +89,10 @@ struct recoup_tape {
 
 static inline bool rc_is_in_step(const recoup_tape *call) { return call->tape.meter != NULL; }
 
-/* A stretch runs from one call into the library to the next. Its peak is filed under one of: */
+/* A *stretch* is the time from one call into the engine to the next. Its kind says where its peak
+ * is stored. */
 typedef enum rc_stretch_kind {
-    RC_UNFILED, /* the library's own work, or a step that is not being measured */
+    RC_UNFILED, /* the engine's own work, or a step that is not being measured */
     RC_LEAD_IN,
     RC_IN_OPERATION,
     RC_AFTER_FORWARD,
@@ -111,7 +112,7 @@ typedef struct rc_links {
 
 /* What the step is expected to do, and the plan for that. All zero if nothing is expected. */
 typedef struct rc_forecast {
-    rc_trace *trace; /* that it is made from */
+    rc_trace *trace; /* that the forecast is made from */
     recoup_profile profile;
     rc_plan *plan;
     rc_links links;
@@ -122,10 +123,10 @@ typedef struct rc_forecast {
 } rc_forecast;
 
 typedef struct rc_gap {
-    const recoup_tape *call; /* that it follows; NULL if the program is in a block */
+    const recoup_tape *call; /* the call before the gap; NULL inside a block */
     rc_gap_kind kind;
-    int64_t level_bytes; /* when the program last came by */
-    int64_t rise_bytes;  /* the most, from one such time to the next */
+    int64_t level_bytes; /* when the engine was last called */
+    int64_t rise_bytes;  /* the largest rise from one call into the engine to the next */
 } rc_gap;
 
 typedef enum rc_step_phase { RC_BETWEEN_STEPS, RC_IN_FORWARD, RC_IN_BACKWARD } rc_step_phase;
@@ -142,11 +143,11 @@ typedef struct rc_step_state {
     int scaled_plans;
     bool matches_no_past_step; /* so there is no use in looking again */
     bool is_borrowing;         /* it follows the plan of a larger step, and is not measured */
-    bool is_forecast_over;     /* its limit, so it runs lean */
+    bool is_forecast_over;     /* the forecast exceeds the limit, so the step runs lean */
 
     /* See guard.c. Without a budget the first two are INT64_MAX, and for "min" the limit is 0. */
     int64_t limit_bytes, alarm_bytes;
-    int64_t transfer_room_bytes; /* for values in motion, in a guarded step */
+    int64_t transfer_room_bytes; /* for values in transfer, in a guarded step */
     int64_t reserve_bytes;       /* held beyond the plan */
     int64_t loss_bytes;
     rc_gap gap;
@@ -164,7 +165,7 @@ typedef struct rc_step_state {
 typedef struct rc_laps {
     rc_clock *clock; /* NULL until it is needed */
     uint64_t step_number;
-    rc_intervals pauses; /* of the host, in its calls */
+    rc_intervals pauses; /* in the step's calls, when the CPU launches no kernel */
     double op_count;     /* of those calls */
     int32_t end;
     bool is_settled;     /* the step followed a plan of its own */
@@ -172,15 +173,15 @@ typedef struct rc_laps {
 } rc_laps;
 
 struct recoup_ledger {
-    int references; /* the host's, and one for each client */
+    int references; /* the tensor library's, and one for each client */
     rc_device device;
-    RC_LIST(recoup_client *) clients; /* that the host has not freed */
+    RC_LIST(recoup_client *) clients; /* that the tensor library has not freed */
     uint64_t clients_made;
     rc_step_state step;
-    recoup_tape *revisited; /* served last, of the calls that are no part of the step; or NULL */
+    recoup_tape *revisited; /* the call outside the step that backward used last, or NULL */
     recoup_tape *lingering; /* the newest call that has outlived its step: see lingering.h */
     recoup_stats stats;
-    int64_t alarm_bytes; /* as the host was last told */
+    int64_t alarm_bytes; /* as last passed to `set_alarm` */
 
     rc_programs programs;
     rc_traces traces;
@@ -188,16 +189,17 @@ struct recoup_ledger {
     rc_laps laps;
 };
 
-/* Has `hosts_bytes` count as held, like the values of the call's tape. */
+/* Sets the call's `hosts_bytes`, and counts them as held, like the values of its tape. */
 void rc_call_count_hosts(recoup_tape *call, int64_t bytes);
 
-/* Has the host drop what it holds for a call that awaits its backward. Returns those bytes. */
+/* Has the tensor library drop the saved tensors of a call without a tape, which will be re-run
+ * instead. Returns the bytes freed. */
 int64_t rc_call_shed_hosts(recoup_tape *call);
 
 void rc_call_release(recoup_tape *call);
 void rc_client_release(recoup_client *client);
 
-/* NULL if the host has freed it. */
+/* NULL if the tensor library has freed that client. */
 recoup_client *rc_client_find(const recoup_ledger *ledger, uint64_t id);
 
 static inline rc_block *rc_block_of(const recoup_tape *call) {

@@ -124,8 +124,8 @@ recoup_status recoup_step_forward_done(recoup_ledger *ledger) {
     return rc_checked(ledger, status);
 }
 
-/* Later calls may have shown that an argument is shared. Plans then count it as the program's, so
- * it has to be measured as such. */
+/* Later calls may have shown that an argument is shared. Plans then count it in the level, and not
+ * as held by recoup, so it must be measured that way too. */
 static void take_sharing_from_program(rc_tape *tape, const rc_program *program) {
     for (recoup_id id = 0; id < tape->graph.value_count; id++) {
         uint32_t *flags = &tape->graph.values[id].flags;
@@ -162,7 +162,8 @@ bool rc_step_recovers(recoup_ledger *ledger, recoup_status status, rc_tries *tri
     const recoup_host *host = &ledger->device.host;
     if (status != RECOUP_HOST || tries->is_last || !host->ran_out || !host->ran_out(host->context))
         return false;
-    /* The host has forgotten its error, so one more try has to raise it again. */
+    /* `ran_out` has cleared the tensor library's error, so even if nothing was shed, one more try
+     * is needed to raise it again. */
     tries->is_last = !recoup_step_shed(ledger) || ++tries->count == RC_MOST_TRIES;
     return true;
 }
@@ -210,7 +211,7 @@ static recoup_stats sum_up(const recoup_ledger *ledger) {
                           .stall_seconds = costs->stall_seconds,
                           .plan_seconds = step->plan_seconds,
                           .replay_flops = costs->replay_flops};
-    /* The host runs ahead of such a device, so its own clock says nothing. */
+    /* The CPU runs ahead of a GPU, so times taken on the CPU mean nothing. Use the plan's. */
     if (ledger->device.traits.ordinal != RECOUP_CPU && plan) {
         stats.replay_seconds = plan->shown.replay_seconds;
         stats.stall_seconds = plan->shown.stall_seconds;

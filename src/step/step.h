@@ -4,7 +4,7 @@
 
 #include "step/state.h"
 
-/* Ends the step without learning from it. Its calls live on by themselves. */
+/* Ends the step without learning from it. Calls that still have tickets live on (lingering.h). */
 void rc_step_abandon(recoup_ledger *ledger);
 
 /* Stops watching the latest call's arguments and results for the caller's writes (tape/watch.c). */
@@ -22,7 +22,7 @@ typedef struct rc_tries {
     int32_t count;
 } rc_tries;
 
-/* If `status` is a failure for lack of device memory: sheds, and says to try the same again. */
+/* If `status` means that the device ran out of memory, sheds and returns true: try again. */
 bool rc_step_recovers(recoup_ledger *ledger, recoup_status status, rc_tries *tries);
 
 /* Retires the call if it has ended and has no tickets. That frees it, unless it is in the step. */

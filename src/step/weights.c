@@ -35,7 +35,7 @@ recoup_status recoup_client_set_weights(recoup_client *client, const recoup_weig
     client->weights.streamed = NULL;
     client->weights.link.capacity_bytes = 0;
     if (has_moved || streams) client->ledger->programs.changes++;
-    /* This choice has allowed for the first step's peak, which no longer bounds the floor. */
+    /* Weights have moved to allow for the first step's peak, so it no longer bounds the floor. */
     if (has_moved) client->first_peak_bytes = 0;
     return RECOUP_OK;
 }
@@ -116,7 +116,8 @@ static void set_present(const inquiry *self) {
     self->answer->slots = self->client->weights.slots;
 }
 
-/* Sets whether the choice so far leaves room for `peak_bytes` times the step's growth. */
+/* Sets `answer->fits`, and returns it: true if the choice so far leaves room for `peak_bytes` times
+ * the step's growth. */
 static bool judge(const inquiry *self, int64_t peak_bytes) {
     int64_t spare_bytes = room_bytes(self, device_bytes(self, self->answer->slots)) -
                           (int64_t)((double)peak_bytes * self->request->growth);
@@ -200,7 +201,7 @@ static recoup_status answer(inquiry *self) {
     if (request->only_if_needed || request->growth > 1) RC_TRY(find_floor(self, &floor_bytes));
     if (request->only_if_needed && judge(self, floor_bytes)) return RECOUP_OK;
     if (request->growth == 1) return choose(self);
-    /* The coming step has not been measured, so it gets all the room if it may need more. */
+    /* The coming step has not been measured, so if it may not fit, all weights are streamed. */
     set_present(self);
     if (judge(self, (int64_t)((double)floor_bytes * RC_PROJECTION_CAUTION))) return RECOUP_OK;
     set_all(self, true, RECOUP_DEFAULT_SLOTS);

@@ -40,7 +40,7 @@ class _Installed(NamedTuple):
 
 
 class Handle:
-    """recoup's hold on one model."""
+    """Returned by `apply`: reports on one model's steps, changes its budget, or removes recoup."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -48,7 +48,7 @@ class Handle:
         self._last_stats: Stats | None = None
 
     def stats(self) -> Stats | None:
-        """Of the last finished step; None before the first."""
+        """The statistics of the last finished step, or None before the first."""
         if self._installed is None:
             return self._last_stats
         managed = self._installed.managed
@@ -126,12 +126,13 @@ class Handle:
         model = self._model
         with patches.uninterrupted():
             managed = ManagedModel(settings, [block.name for block in blocks], model)
-            # A tier that cannot be had should say so now, before the earlier settings are gone.
+            # Creating a tier may fail, so try it before the earlier settings are removed.
             device = None if settings.device is None else _device_named(settings.device)
             parameter = next(model.parameters(), None)
             if first := device or (parameter is not None and device_for(parameter.device)):
                 managed.client_on(first)
-            keys.borrow()  # Its kernels take 3 MiB of the heap, which no step should have to find.
+            # Registering its kernels takes 3 MiB, which should count against no step.
+            keys.borrow()
             earlier = self._uninstall()
             weights = WeightsSite(managed, model, blocks)
             site = ModelSite(managed, model, blocks, weights.weights)
@@ -141,7 +142,7 @@ class Handle:
 
 def _device_named(name: str) -> Device:
     try:
-        # "cuda" means the current one, which only a tensor tells.
+        # "cuda" means the current GPU, whose index a new tensor shows.
         device = device_for(torch.empty(0, device=name).device)
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0]

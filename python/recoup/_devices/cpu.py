@@ -1,4 +1,4 @@
-"""The CPU as a device: its tensors are counted at the allocator, its room is resident memory."""
+"""The CPU as a device. Tensors are counted at the allocator, and room by resident memory."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from .._pytorch import names
 from .._ranks import ranks
 from .device import CPU_ORDINAL, Device, Room, around_collections
 
-#: Autograd's nodes and the tape lie outside tensors, which is all that is counted. This is what the
-#: heap grows by for each operation and ticket of small diffusers models, at the most.
+#: Only tensors are counted, but autograd's nodes and the tape take memory too. This is the most
+#: that the heap grew for each operation and ticket of small diffusers models.
 RECORD_BYTES = 1750
 
 
@@ -42,5 +42,5 @@ class Cpu(Device):
 
 
 def count_cpu_tensors() -> bool:
-    """Returns whether they are counted exactly, and not by sampling the heap."""
+    """Starts counting CPU tensors. Returns False if it can only sample the heap."""
     return _engine.heap_install(names.C10_LIBRARY, *names.ALLOCATOR_SYMBOLS)

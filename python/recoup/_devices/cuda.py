@@ -22,7 +22,7 @@ class Cuda(Device):
     def __init__(self, device: torch.device) -> None:
         self.ordinal = device.index
         nothing = torch.empty(0, device=device)  # This starts CUDA, and with it the counters.
-        checksums.multipliers(device)  # Made now, so that no step is charged for them.
+        checksums.multipliers(device)  # Made now, so that their memory counts against no step.
         self.is_integrated = bool(torch.cuda.get_device_properties(device).is_integrated)
         self.has_host_tier = self.has_host_tier and not self.is_integrated
         self.memory = CudaMemory(self.ordinal, is_integrated=self.is_integrated)
@@ -30,7 +30,7 @@ class Cuda(Device):
         super().__init__(device, self.new_ledger(nothing))
 
     def new_ledger(self, nothing: torch.Tensor) -> _engine.Ledger:
-        # The ledger must not refer back to the device: the collector cannot see into it.
+        # The ledger must not refer to the device: the garbage collector would miss that cycle.
         stream = functools.partial(private.cuda_stream(), self.ordinal)
         return _engine.Ledger(nothing, self.ordinal, read_memory=self.memory.meter, stream=stream)
 

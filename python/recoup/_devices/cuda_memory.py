@@ -1,4 +1,4 @@
-"""Reads a GPU's counters for the C controller (budget/controller.h), and does what it answers.
+"""Reads a GPU's memory counters for budget/controller.h, and empties the cache when it says so.
 
 No reading waits for the device, or resets a counter.
 """
@@ -79,7 +79,8 @@ class CudaMemory:
 
     def meter(self) -> tuple[int, int, int]:
         """The ledger's `read_memory`."""
-        collected_bytes = self.controller.collected_bytes  # Reading may start a collection.
+        # Taken first, since reading the counters may start a garbage collection.
+        collected_bytes = self.controller.collected_bytes
         reading, should_flush = self.controller.meter(collected_bytes, read_counters(self._index))
         if should_flush:
             _flush()

@@ -27,7 +27,7 @@ class Room:
     foreign_bytes: int = 0
 
     def under(self, budget_bytes: int) -> Room:
-        """Counts as held what other processes take out of a budget."""
+        """The room under a budget. Whatever part of it other processes occupy counts as held."""
         missing_bytes = max(budget_bytes - self.held_bytes - self.free_bytes, 0)
         taken_bytes = min(missing_bytes, self.foreign_bytes)
         return Room(
@@ -35,7 +35,7 @@ class Room:
         )
 
     def spare_bytes(self, budget_bytes: int) -> int:
-        """What may be added under a total budget, where 0 stands for none."""
+        """The bytes that may still be allocated under a total budget. 0 means no budget."""
         left_bytes = budget_bytes - self.held_bytes if budget_bytes else self.free_bytes
         return min(self.free_bytes, left_bytes)
 
@@ -86,7 +86,7 @@ class Device:
         self.argument_copies: weakref.WeakValueDictionary[int, torch.UntypedStorage] = (
             weakref.WeakValueDictionary()
         )
-        #: More than one where a part of a managed model has a handle of its own.
+        #: How many managed models are in forward. Above 1 if a submodule has its own handle.
         self.models_in_forward = 0
         #: Called after each step.
         self.listeners: weakref.WeakKeyDictionary[
@@ -109,14 +109,14 @@ class Device:
         """Before each step of `client`: sets the device's allocator up for it."""
 
     def release(self, client: object) -> None:
-        """Undoes that, once no other client needs it."""
+        """Undoes `acquire`, once no other client needs the allocator's setup."""
 
     def cap_bytes(self, budget_bytes: int, reserve_bytes: int) -> int:
-        """The most that plans should add to what is held now, or 0 for no such advice."""
+        """The most that plans should add to what is held now, or 0 for no cap."""
         return 0
 
     def weights_cap_bytes(self, room_bytes: int) -> int:
-        """How much of that room weights and values may take together, once plans have settled."""
+        """How much of `room_bytes` weights and values may take together, once plans settle."""
         return room_bytes
 
     def note_eviction(self) -> None:
@@ -132,7 +132,7 @@ class Device:
         return self.device.type
 
     def generator(self) -> torch.Generator | None:
-        """What its kernels draw from, unless they are given another."""
+        """The random generator that the device's kernels use by default."""
         return None
 
     def stream(self) -> int:
@@ -147,7 +147,7 @@ class Device:
         return False
 
     def tunes_convolutions(self) -> bool:
-        """Whether a convolution may round otherwise in backward, and so must not be replayed."""
+        """Whether a convolution may round differently in backward, and so cannot be replayed."""
         return False
 
     def release_idle_memory(self) -> None:
@@ -186,11 +186,12 @@ class Device:
 
 
 def around_collections(note: Callable[[bool], None]) -> None:
-    """Old garbage, such as a deleted text encoder, is freed whenever Python gets round to it.
+    """Calls `note(True)` before each garbage collection, and `note(False)` after it.
 
-    A step in which that happens would seem to need that much less, and the next would overshoot.
-    The youngest generation is left alone: it is collected all the time, and is the step's own.
-    A bound method is held weakly.
+    A step in which old garbage is freed, such as a deleted text encoder, would seem to need that
+    much less memory, and the next step would overshoot. Collections of the youngest generation are
+    skipped: they are frequent, and free only the step's own garbage. If `note` is a bound method,
+    it is held weakly.
     """
     find = weakref.WeakMethod(note) if inspect.ismethod(note) else lambda: note
     process = os.getpid()  # A data loader's forked worker inherits the callback, but not CUDA.

@@ -35,9 +35,9 @@ class Region:
 
     #: Whether the user's own checkpointing would have run all of it again in backward.
     reruns: bool
-    #: Its own contexts, and those of the regions around it.
+    #: The contexts from its `context_fn`, and from those of the regions around it.
     contexts: list[Contexts]
-    #: What it calls, and on what, unless that is seen to be nothing but a module.
+    #: The checkpointed function and its arguments. None if it only calls a module.
     call: tuple[Function, Arguments] | None = None
     #: The blocks that were recorded within it.
     blocks: list[Block] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Region:
 
 class _Scope(threading.local):
     region: Region | None = None
-    #: Whether the checkpoint that is running was left to its library, with all that is inside.
+    #: Whether the running checkpoint, with all inside it, was left to its own library.
     is_left = False
 
 
@@ -79,7 +79,7 @@ class Block:
         #: Whether it ends its tape when a block begins inside it.
         self.gives_way = False
         self.holds_blocks = False
-        #: For a block that was found in the model.
+        #: None unless the block is a module that was found in the model.
         self.weights: BlockWeights | None = None
         self._model_weights: ModelWeights | None = None
 
@@ -153,9 +153,10 @@ class _Place:
 
 
 def calling(function: Function, its_arguments: Arguments, arguments: Arguments) -> Function | None:
-    """What calls `function` as it was called, given the `arguments` of a block inside it.
+    """Returns a function that takes a block's `arguments` and calls `function` as forward did.
 
-    It may have set a global or fetched weights for the block. None if it took other activations.
+    `function` encloses the block, and may set a global or fetch weights that a re-run needs.
+    Returns None if `function` took activations that the block did not.
     """
     places = {id(t): _Place(index) for index, t in enumerate(trees.tensors_in(arguments, []))}
     if any(t.requires_grad and id(t) not in places for t in trees.tensors_in(its_arguments, [])):
@@ -174,7 +175,7 @@ def calling(function: Function, its_arguments: Arguments, arguments: Arguments) 
 def _call_under_capture(
     managed: ManagedModel, device: Device, body: Function, arguments: Arguments
 ) -> Any:
-    """A CUDA graph cannot hold waits, timings or transfers that depend on them."""
+    """Runs a block unrecorded, since a CUDA graph cannot capture recoup's waits and timings."""
     stats = managed.client_on(device).native.stats()
     kept_all = stats is not None and not any(any(block[1:]) for block in stats["blocks"])
     if kept_all or managed.settings.policy == "none":
@@ -191,7 +192,7 @@ def _call_under_capture(
 
 
 def unrecorded(function: Function) -> Function:
-    """For a library's own checkpoint, which has to see what the blocks inside it save."""
+    """Stops recording in `function`, since a library's own checkpoint must see what is saved."""
 
     @private.eager
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -209,7 +210,7 @@ def is_recordable() -> bool:
 
 
 def is_inside_block() -> bool:
-    """For a block that is about to begin. Ends the enclosing tape if that is only provisional."""
+    """Whether a block that begins now is nested. First ends an outer tape that `gives_way`."""
     outer = current.call
     if current.rerunning or outer is None or outer.is_over:
         return current.rerunning
@@ -220,10 +221,10 @@ def is_inside_block() -> bool:
 
 
 def keeping_saves(title: str, region: Region | None = None) -> AbstractContextManager[Any]:
-    """Keeps saved tensors as plain training does, out of sight of any hooks further out.
+    """Keeps saved tensors as plain training does, and hides them from outer saved-tensor hooks.
 
-    Those may be a checkpoint's that was not taken over. When it recomputes in backward, it must
-    not see the saves that a block hid from it in forward.
+    The outer hooks may belong to a checkpoint that recoup has not taken over. When that checkpoint
+    recomputes in backward, it must not see the tensors that a block hid from it in forward.
     """
 
     @private.untraced
@@ -236,7 +237,7 @@ def keeping_saves(title: str, region: Region | None = None) -> AbstractContextMa
 
 
 def compiling(function: Function, compiler: object) -> Function:
-    """`function` under the `torch.compile` that was at work where it was called, if any."""
+    """Wraps `function` to run under `compiler`, the caller's `torch.compile` callback, if any."""
     return function if compiler is None else _Compiling(function, compiler)
 
 

@@ -26,10 +26,10 @@ class Callee:
         while isinstance(function, functools.partial):
             function = function.func
         code = getattr(function, "__code__", None)
-        #: The same in each step, although a bound method or a closure is a new object.
+        #: Identifies the function across steps, though bound methods and closures are made anew.
         self.key: object = code or type(function)
         self.name: str = getattr(function, "__qualname__", type(function).__name__)
-        #: Whether it is seen to do nothing but call its one module.
+        #: Whether the function is known to do nothing but call its one module.
         self.only_calls = len(self.modules) == 1 and (
             isinstance(function, nn.Module)
             or (isinstance(function, types.MethodType) and _is_the_call(function))
@@ -38,7 +38,7 @@ class Callee:
 
 
 def _is_the_call(method: types.MethodType) -> bool:
-    """The class's own `forward` goes past what has been put around the instance's."""
+    """Whether `method` is the module's own call. The class's `forward` skips instance patches."""
     owner = method.__self__
     return isinstance(owner, nn.Module) and any(method == getattr(owner, n) for n in _CALLS)
 

@@ -68,13 +68,13 @@ class Client:
         self.device = device
         self.tiers = _tiers_for(device, settings)
         self.needs = Needs(0, 0, False)
-        #: At the start of the latest step, if the budget counts what was held then.
+        #: The room when the latest step began. None unless the budget counts all that is held.
         self.room: Room | None = None
         #: Whether a backward has finished since this model last began a step.
         self.has_moved_on = True
-        #: What would let more of the model's weights be streamed, if anything.
+        #: Advice for an error message: how the user could let more weights be streamed.
         self.way_to_stream: str | None = None
-        #: The bytes that the device holds for training, and what would let them leave.
+        #: Returns the bytes held for training, by kind, and advice on moving them off the device.
         self.describe_training: Callable[[], tuple[dict[str, int], str | None]] = lambda: ({}, None)
         self._start = Start()
         self._is_admitted = self._is_overruled = self._is_in_step = False
@@ -129,7 +129,7 @@ class Client:
         return None
 
     def begin_refused_step(self) -> None:
-        """For a step that has to run anyway, as when other ranks have begun it. It runs lean."""
+        """Begins a refused step under budget "min", as when other ranks have begun it already."""
         self._is_overruled = True
         self.native.set_budget((BUDGET_KINDS["min"], 0))
         self._begin()

@@ -44,7 +44,7 @@ class ManagedModel:
         #: How many calls of the model itself are under way.
         self.depth = 0
         self.ranks = Ranks(model, block_names)
-        #: Of the frozen weights, if its blocks are known beforehand.
+        #: Places the frozen weights. None unless the model's blocks are known beforehand.
         self.placement: Placement | None = None
         self._training = None if model is None else _Training(model)
         self.trials = Trials(self.audits)
@@ -54,7 +54,7 @@ class ManagedModel:
 
     @property
     def weights(self) -> bool:
-        """Whether any are streamed, or may be in the next step."""
+        """Whether any weights are streamed, or may be in the next step."""
         return self.placement is not None and bool(self.placement.weights)
 
     def close(self) -> None:
@@ -75,7 +75,7 @@ class ManagedModel:
             self.placement.set_budget(budget)
 
     def add_block(self, name: str) -> int:
-        """For a block that shows only while training. Returns its number."""
+        """Adds a block that was discovered during training, and returns its number."""
         for client in self.clients.values():
             client.native.add_block()
         self.block_names.append(name)
@@ -119,7 +119,8 @@ class ManagedModel:
             placement.before_step(client, needs)
         client.describe_training = functools.partial(self._describe_training, client.device)
         refusal = client.begin_step(needs)
-        # The peak under the library's checkpoint says nothing of the floor, so this step finds it.
+        # A peak measured under a library's own checkpoint says nothing of the floor, so the step
+        # after such a trial runs even if it is refused.
         is_unmeasured = self.trials.begin_step()
         while refusal is not None:
             if is_unmeasured or (placement is not None and placement.is_unmeasured):
@@ -137,13 +138,14 @@ class ManagedModel:
             client.device.ledger.forward_done()  # Closes a step in which nothing has run.
             raise
         finally:
-            overruled, refusal = refusal is not None, None  # Or its traceback would hold itself.
+            # `refusal` is cleared, or it would form a cycle with its traceback's frame.
+            overruled, refusal = refusal is not None, None
         self._was_refused = False
         if overruled:
             client.begin_refused_step()
 
     def _describe_training(self, device: Device) -> tuple[dict[str, int], str | None]:
-        """What the device holds for training, and what would let that leave."""
+        """The bytes held for training, by kind, and advice on moving them off the device."""
         held = self._training.held_bytes(device) if self._training is not None else {}
         return held, self.placement.trained.advice() if self.placement is not None else None
 
@@ -163,7 +165,7 @@ class _Training:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)
-        #: Not the parameters, since `torch.utils.swap_tensors` refuses a weakly referenced tensor.
+        #: Each module's `_parameters`. A weak reference to a parameter would break `swap_tensors`.
         self._tables: list[dict[str, nn.Parameter | None]] = []
         self._trained_count = 0
         self._first_version = 0
@@ -179,7 +181,8 @@ class _Training:
 
         self.patches: Patches | None = Patches()
         for hook in (
-            # An optimizer may step in a hook that does not show, or that came after forward.
+            # An optimizer may step in a gradient hook that recoup missed, or that was added after
+            # forward. So pending checks are read before every update.
             register_optimizer_step_pre_hook(lambda *_: comparisons.read_in_backward()),
             register_optimizer_step_post_hook(after_optimizer_step),
         ):
@@ -196,7 +199,10 @@ class _Training:
         self._has_stepped = self._has_stepped or self._is_trained_by(optimizer)
 
     def held_bytes(self, device: Device) -> dict[str, int]:
-        """Gradients count as made, even between steps. What lies in a home does not count."""
+        """The bytes held on the device for training, by kind.
+
+        Gradients count even between steps, when they may not exist. Tensors in a home do not count.
+        """
         model = self._model()
         parameters = [p for p in (model.parameters() if model else ()) if not is_lazy(p)]
         states = [vars(o).get("state", {}) for o in self._optimizers]

@@ -1,4 +1,4 @@
-"""Watches the two passes of a reentrant checkpoint, for what one pass could not replace."""
+"""Watches both forward passes of a reentrant checkpoint, to see if one pass could replace them."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ from .._tape.random_state import RandomState
 from .._tape.rerun import results_in
 from .request import Function
 
-#: They read the gradient mode only to choose what to save, or whether to checkpoint.
+#: These libraries read the grad mode only to choose what to save, or whether to checkpoint.
 _HARMLESS_READERS = frozenset(
     {"bitsandbytes", "deepspeed", "diffusers", "flash_attn", "peft", "transformers", "xformers"}
 )
-#: Each block would hold what its graph hides. Up to this share of its inputs is tolerated.
+#: Tensors kept outside autograd's saves would stay alive for every block until backward. They are
+#: tolerated up to this share of the block's input bytes.
 _HIDDEN_SHARE = 1 / 64
 _GETS_GRADIENTS = "it stores a tensor, such as an auxiliary loss, that would begin to get gradients"
 
@@ -50,7 +51,7 @@ class Pass:
         self._is_first = is_first
         self._made: weakref.WeakSet[Storage] = weakref.WeakSet()
         self._written: weakref.WeakSet[Storage] = weakref.WeakSet()
-        #: Computed from an input that requires a gradient.
+        #: Storages computed from an input that requires a gradient.
         self._derived: weakref.WeakSet[Storage] = weakref.WeakSet()
         #: Autocast's cached casts and FSDP's gathered weights, which outlive any pass.
         self._lasting: weakref.WeakSet[Storage] = weakref.WeakSet()
@@ -125,7 +126,7 @@ class Pass:
         return Seen(sums, objection, executed.is_complete)
 
     def _unsaved(self) -> set[Storage]:
-        """What the pass has made, and something other than autograd's saves keeps alive."""
+        """The storages that the pass made, and that something besides saved tensors keeps alive."""
         saved = subclasses.plain_leaves_of([held.tensor for held in self._saves])
         saves = collections.Counter(_storages(list({id(t): t for t in saved}.values())))
         return {s for s in self._made - self._lasting if private.tensor_count(s) > saves[s]}
@@ -138,7 +139,8 @@ class Pass:
             if not is_lazy(tensor) and not kept.isdisjoint(_storages([tensor]))
         ]
         derived = kept.intersection(self._derived)
-        # Whether an attribute was detached shows in the second pass. Nothing shows it of the rest.
+        # The second pass shows whether a module's attribute was detached. No pass shows that of a
+        # tensor stored elsewhere, so the first pass objects to it.
         if self._is_first:
             return _GETS_GRADIENTS if derived - set(_storages(attributes)) else ""
         if derived.intersection(_storages([t for t in attributes if t.requires_grad])):
@@ -154,7 +156,7 @@ def objection_to_hiding(hidden_bytes: int, inputs: list[Tensor]) -> str:
 
 
 def _is_state(attribute: Tensor) -> bool:
-    """A weight, also one that is computed anew in each pass, or what can be put back."""
+    """Whether it is a weight, even one computed in each pass, or is small enough to restore."""
     is_weight = isinstance(attribute, nn.Parameter) or attribute.requires_grad
     return is_weight or is_small(attribute, MOST_STATE_BYTES)
 

@@ -50,9 +50,9 @@ class Placement:
         self._replanning = _engine.Replanning()
         #: The device's count of out-of-memory errors when a step began, until it finishes.
         self._failures: int | None = None
-        #: That count when the last step finished, until the next begins.
+        #: The count of out-of-memory errors when the last step finished, until the next begins.
         self._failures_at_end: int | None = None
-        #: The most that may stay, once something has needed the room between steps.
+        #: A cap on the weights that stay on the device, set when work between steps needs memory.
         self._most_staying_bytes: int | None = None
         #: Known once weights have been split between RAM and a drive.
         self._rates: Rates | None = None
@@ -228,18 +228,22 @@ class Placement:
             return Traffic(fetched_bytes)
         with window.lock:
             about = window.native.describe()
-        # A GPU's host runs ahead, so its waits say nothing. The plan's prediction has the device's.
+        # The host runs ahead of a GPU, so its waits do not measure the GPU's stalls. The plan
+        # predicts those.
         return Traffic(fetched_bytes, about["stall_seconds"] * window.device.is_host)
 
     # --- Between steps ---
 
     def _fills_card(self) -> bool:
-        """Whether a plan has kept as much of a larger model as fits."""
+        """Whether the model is partly streamed, and a plan has filled the GPU with the rest."""
         return self._shares_room() and any(self.weights.choice) and self._staying_bytes() > 0
 
     def _leave_room(self, operands: Sequence[Tensor] = ()) -> bool:
-        """Streams half of the blocks that stay, until `set_budget`, since a VAE, a sample or a
-        merge that needed the room will come again. Returns whether any block left."""
+        """Streams half of the blocks that are on the device, and returns whether any left.
+
+        They stay streamed until `set_budget`, because whatever needed the memory, such as a VAE,
+        sampling or a merge, will run again.
+        """
         weights, before = self.weights, self._staying_bytes()
         if not (self._shares_room() and self._has_homes and before) or weights.swapper:
             return False
@@ -289,7 +293,7 @@ class Placement:
         return self._replanning.take_turn(room_bytes, block_bytes, bool(self.weights))
 
     def _split(self, client: Client) -> None:
-        """Chooses how much of the streamed weights lies in RAM, if some are on a GPU's drive."""
+        """Divides streamed weights between RAM and the drive, if a GPU's model uses both."""
         weights, homes, window = self.weights, self.weights.homes, self.weights.window
         if homes is None or window is None or window.is_inherited:
             return
@@ -320,7 +324,8 @@ class Placement:
         self._tell(client)
         sharers = [other for other in self._others() if other._shares_room()]
         answer = self._ask(client, needs, sum(other._staying_bytes() for other in sharers))
-        if answer is None:  # A step that was disturbed is not remembered.
+        # The engine keeps no measurements of a disturbed step, so ask again later.
+        if answer is None:
             self._replanning.is_due = True
             return
         if not answer["fits"] and sum(other._give_way(needed=True) for other in self._others()):
@@ -347,7 +352,7 @@ class Placement:
                 placement._choose_within_limit(_engine.spread(placement._block_bytes, share))
 
     def _ask(self, client: Client, needs: Needs, others_bytes: int) -> dict[str, Any] | None:
-        # Under a budget that leaves out what is held, weights get what the device has to spare.
+        # A budget such as "+2GiB" does not count weights, so they get the device's spare memory.
         device, counts_weights = client.device, self.trained.counts_weights
         budget = client.native_budget() if counts_weights else (BUDGET_KINDS["auto"], 0)
         device.release_idle_memory()
@@ -377,7 +382,7 @@ class Placement:
         return self._staying_bytes() < before
 
     def _must_leave(self) -> bool:
-        """Before any step: whether the budget is spent on what is held already."""
+        """Before the first step: whether reading in the mapped weights would exceed the budget."""
         device, homes = self.weights.device, self.weights.homes
         if device is None or homes is None or not self.trained.counts_weights:
             return False
@@ -436,7 +441,10 @@ def _watch_between_steps() -> None:
 
 @private.untraced
 def _make_way(*arguments: object) -> bool:
-    """Inside a block, where frozen weights cannot move, the first argument is None."""
+    """Frees memory for an operation that has run out, and returns whether any was freed.
+
+    The first argument is None inside a block, where frozen weights cannot move.
+    """
     operands, placements = trees.tensors_in(arguments, []), list(_placements)
     if arguments[0] is not None and any(p._make_way_for(operands) for p in placements):
         return True

@@ -1,4 +1,4 @@
-"""Decides whose plan a call of a checkpointing function joins, or that its library keeps it.
+"""Decides which model's plan takes over a call of `checkpoint`, or leaves it to its library.
 
 A model's flags and functions stay as the user set them, so it takes the path that it always took.
 """
@@ -36,7 +36,7 @@ Adopt = Callable[[Callee], Functions | None]
 
 
 class _Forward(threading.local):
-    #: Of the innermost managed model that this thread is in.
+    #: The checkpointed functions of the innermost managed model that this thread is running.
     functions: Functions | None = None
 
 
@@ -44,11 +44,11 @@ forward = _Forward()
 
 
 class Takeover:
-    """There is one while anything is managed. Without it, the libraries are as they were."""
+    """The patches to checkpoint functions. One instance lives while anything is managed."""
 
     def __init__(self) -> None:
         self.diversion = Diversion(take)
-        #: The latest last.
+        #: An ordered set, with the newest model last.
         self.models: weakref.WeakKeyDictionary[Functions, None] = weakref.WeakKeyDictionary()
         #: Finds a plan for calls that belong to no managed model.
         self.adopt: Adopt | None = None
@@ -58,7 +58,7 @@ _takeover: Callable[[], Takeover | None] = lambda: None  # noqa: E731
 
 
 def take_over() -> Takeover:
-    """It lasts for as long as someone holds the result."""
+    """Patches the checkpoint functions for as long as the result is referenced."""
     global _takeover
     found = _takeover()
     if found is None:
@@ -139,7 +139,11 @@ def _run_on_trial(
 
 
 def _joins_block() -> bool:
-    """A fixed policy rebuilds a block all at once, so there the inner function is the leaner."""
+    """Whether a checkpoint that is called now becomes part of the block that is running.
+
+    A fixed policy recomputes a block all at once, so under such a policy the checkpointed function
+    takes less memory as a block of its own.
+    """
     if current.rerunning:
         return True
     call = current.call
@@ -150,7 +154,7 @@ def _joins_block() -> bool:
 
 
 def _join_block(request: Request, compiler: object) -> Any:
-    """The block's plan covers the function."""
+    """Runs a checkpointed function as part of the enclosing block, under that block's plan."""
     call = current.call if request.reruns else None
     is_first = call is not None and call.snapshot is not None and not call.leaf_count
     if call is not None:

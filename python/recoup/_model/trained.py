@@ -36,13 +36,14 @@ class TrainedPlacement:
         self._weights = weights
         self.budget = weights.settings.budget
         self._watcher: Watcher | None = None
-        #: Empty unless the loop is watched: the program may replace them and need their memory.
+        #: Empty unless the loop is watched, so that parameters which the user replaces are freed.
         self._parameters: list[nn.Parameter] = []
         self._trained_bytes = 0
         self._passes = 0
         #: The peak of the first step, which keeps as little as it can.
         self.lean_bytes: int | None = None
-        #: Whether sending the optimizer's state away was not enough; and whether all has fitted.
+        #: `_is_short`: sending the optimizer's state home did not free enough. `_has_fitted`:
+        #: nothing had to leave the device.
         self._is_short = self._has_fitted = False
         #: Whether weights and gradients alone would not fit.
         self._is_too_large = False
@@ -179,7 +180,7 @@ class TrainedPlacement:
             own = survey.storages_of(survey.all_parts(weights.model))
             holdings.parameters = self._parameters
             holdings.weights = {moving.storage_id(s) for s in survey.storages_of(self._parameters)}
-            # A cast or `p.data = new` has made these, and they are weights after all.
+            # A cast or `p.data = new` may have turned storages that looked like state into weights.
             holdings.forget(own)
             holdings.bring_back({moving.storage_id(s) for s in own}.difference(holdings.weights))
         self.measure_room()
@@ -213,7 +214,7 @@ class TrainedPlacement:
 
     @property
     def counts_weights(self) -> bool:
-        """Whether the budget is one of all that is held."""
+        """Whether the budget counts all that the device holds, and so the weights too."""
         return self._weights.settings.policy == "auto" and self.budget.kind not in ("min", "extra")
 
     def spare_bytes(self, device: Device) -> int:

@@ -1,4 +1,4 @@
-"""Puts a model's streamed weights in place: around its moves, loads and steps."""
+"""Patches a model so that its streamed weights follow `to()` and `load_state_dict`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class WeightsSite:
         self._patches.append(patch_method(model, moving.APPLY, self._moves.around_model))
 
     def begin(self, device: Device | None, earlier: WeightsSite | None) -> None:
-        """Weights that the earlier settings streamed go on from their homes, if these allow."""
+        """Takes over from an earlier `apply`, whose weights stay home if the settings allow."""
         if earlier is not None and earlier.weights and earlier.weights.device is not None:
             before, kind = earlier.weights.device, self.weights.settings.weights
             if kind == "keep" or (kind == "auto" and before.is_host):
@@ -60,6 +60,6 @@ class WeightsSite:
         self.placement.trained.bring_back()
 
     def _load(self, number: int, load: Callable[..., Any], arguments: Arguments) -> Any:
-        """What `load_state_dict` has written to the last block need not wait in memory."""
+        """Before loading a block, frees the memory that loading the previous block has taken."""
         self.weights.tidy([number - 1])
         return load(*arguments[0], **arguments[1])

@@ -37,7 +37,7 @@ def _dtype_traits(dtype: torch.dtype) -> tuple[int, bool]:
 
 @private.untraced
 def _is_foreign(tensor: Tensor) -> bool:
-    """Whether its memory is an array's, which the block may fill again at any time."""
+    """Whether its memory is borrowed, as from numpy, and so may be overwritten at any time."""
     return private.outside_function() and not tensor.untyped_storage().resizable()
 
 

@@ -1,8 +1,9 @@
 """Lets the extension read ordinary dense tensors without going through Python.
 
-PyTorch's stable C functions tell all but a tensor's dispatch keys, storage and version, and take a
-handle that Python does not give out. Those lie at places that differ between releases, so they are
-found by their values. If that fails, every tensor is read through its Python attributes.
+PyTorch's stable C functions give everything but a tensor's dispatch keys, storage and version, and
+they take a handle that Python does not expose. The offsets of these four fields differ between
+releases, so each is found by searching a probe tensor for its known value. If that fails, every
+tensor is read through its Python attributes.
 """
 
 from __future__ import annotations
@@ -28,12 +29,12 @@ _ORDINARY_KEYS = (
 )
 _WORD_BYTES = 8
 _MOST_OBJECT_WORDS, _MOST_IMPL_WORDS, _MOST_COUNTER_HALF_WORDS = 4, 26, 8
-#: No count of references is as high.
+#: Higher than any reference count, so that a search cannot mistake one for the version.
 _PROBE_VERSION = 77
 
 
 def connect() -> bool:
-    """Returns whether all was found."""
+    """Returns whether every offset and function was found."""
     with private.no_dispatch(), private.no_torch_function(), torch.inference_mode(False):
         plain = torch.empty(1, device="cpu")
         probes: list[Any] = [plain, private.negative_view(plain), torch.empty(1, device="meta")]
@@ -54,7 +55,7 @@ def connect() -> bool:
 
 
 def _place(samples: list[tuple[int, int]], most_words: int) -> int | None:
-    """The first word at which each of the objects, given by its address, holds its value."""
+    """The index of the first word at which every sample `(address, value)` holds its value."""
     for word in range(most_words):
         if all(_word_at(address, word) == value for address, value in samples):
             return word
@@ -62,7 +63,7 @@ def _place(samples: list[tuple[int, int]], most_words: int) -> int | None:
 
 
 def _version_place(most_words: int) -> tuple[int | None, int | None]:
-    """The word of a tensor that points to its version counter, and the half word there."""
+    """Which 64-bit word of a tensor points to its counter, and which 32-bit word is the version."""
     tensor = torch.empty(1, device="cpu")
     probes: list[Any] = [tensor, private.make_alias(torch.Tensor, tensor), tensor.data]
     rows = [[_word_at(t._cdata, word) for t in probes] for word in range(most_words)]

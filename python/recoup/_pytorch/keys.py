@@ -32,13 +32,14 @@ _KERNEL_KEYS = (
     "XPU",
     "QuantizedCPU",
 )
-#: Whatever reads a view notes its geometry, so the common ones need not come at all.
+#: The tape notes a view's geometry when an operation reads it, so common view operators are
+#: skipped.
 _VIEWS = aten(
     """view view.dtype _unsafe_view _reshape_alias t transpose.int permute expand unsqueeze squeeze
     squeeze.dim squeeze.dims select.int slice.Tensor split.Tensor split_with_sizes unbind.int alias
     detach as_strided unfold diagonal view_as_real view_as_complex"""
 )
-#: The compiler's and the profiler's own.
+#: The operators of the compiler and the profiler.
 _SKIPPED_NAMESPACES = ("prims::", "rngprims::", "debugprims::", "profiler::")
 _registering = threading.RLock()
 
@@ -95,7 +96,7 @@ def _tape_kernels(name: str) -> dict[str, Any]:
     operator_key, factory_key = private.TAPE_KEYS
     if name in _VIEWS or name.startswith(_SKIPPED_NAMESPACES):
         return {operator_key: fallthrough_kernel}
-    # PyTorch picks a factory's backend without a look at the thread's keys.
+    # PyTorch ignores the thread's keys when it picks a factory function's backend.
     is_factory = _has_kernel(name, "BackendSelect") and private.is_factory(name)
     keys = (operator_key, factory_key) if is_factory else (operator_key,)
     return dict.fromkeys(keys, _engine.make_kernel(name))
@@ -117,7 +118,7 @@ def _kernels() -> Kernels | None:
 
 @private.untraced
 def borrow() -> bool:
-    """False if another library has either key. There is then no tape, and blocks are re-run."""
+    """Borrows both keys. False if another library has either, and blocks are then re-run."""
     with _registering:  # Or another thread would record with half of the kernels.
         kernels = _kernels()
         if kernels is not None:

@@ -55,7 +55,7 @@ def shifted_view(
     stride: Sequence[int],
     offset: int,
 ) -> Tensor:
-    """A view that was noted while `data` lay at `old_offset` in its storage."""
+    """Rebuilds a view that was recorded while `data` lay at `old_offset` in its storage."""
     offset += (int(data.storage_offset()) - old_offset) * data.itemsize // dtype.itemsize
     return storages.reinterpret(data, dtype, size, stride, offset)
 

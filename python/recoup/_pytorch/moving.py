@@ -43,12 +43,12 @@ _KERNEL_KEYS = (
     "CompositeExplicitAutograd",
     "CompositeExplicitAutogradNonFunctional",
 )
-#: Besides views, these read no values. Leaving one out would only cost time.
+#: Besides views, these operators read no tensor data. Omitting one would only cost time.
 _WITHOUT_VALUES = re.compile(
     r"new_\w+|(empty|zeros|ones|full|randn?)_like|_unsafe_view|set_|record_stream|detach_|"
     r"is_set_to|is_same_size|_has_same_storage_numel"
 )
-#: Under this, operators on marked tensors take their usual way.
+#: A context in which operators on marked tensors do not come to recoup.
 past_marks = functools.partial(_C._ExcludeDispatchKeyGuard, _MARK_SET)
 is_past_marks = functools.partial(_C._dispatch_tls_is_dispatch_key_excluded, _MARK)
 _refuse = getattr(_C, "_set_storage_data_ptr_access_error_msg", None)
@@ -57,7 +57,7 @@ _allow = getattr(_C, "_clear_storage_data_ptr_access_error_msg", None)
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """No mode, transform or subclass sees what is done here, and it makes ordinary tensors."""
+    """Hides operations from modes, transforms, subclasses and marks, with autograd off."""
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -98,7 +98,7 @@ def _refusal(cause: str) -> RecoupError:
 
 
 def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
-    """Each storage keeps its size and its device, and all tensors that view it follow."""
+    """Swaps the memory of two storages under all their views. Sizes and devices stay."""
     for storage in (a, b):
         refuse_address(storage, None)
         private.storage_pointer(storage)  # Ends any sharing by copy-on-write.
@@ -107,23 +107,23 @@ def swap_memory(a: torch.UntypedStorage, b: torch.UntypedStorage) -> None:
 
 
 def point(storage: torch.UntypedStorage, address: int) -> None:
-    """For a storage whose owner does not free memory by its address."""
+    """Sets the storage's address. Only safe if its deleter does not free by that address."""
     _word_at(storage._cdata + _data_ptr_offset()).value = address
 
 
 def address_of(storage: torch.UntypedStorage) -> int:
-    """Unlike `data_ptr`, this is neither refused nor noticed."""
+    """The storage's address. Unlike `data_ptr`, this never raises or calls a write hook."""
     return _word_at(storage._cdata + _data_ptr_offset()).value
 
 
 def storage_at(address: int, count: int, device: torch.device) -> torch.UntypedStorage:
-    """It does not own these bytes."""
+    """A storage over `count` bytes at `address`, which it does not own."""
     storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, count)
     return storage
 
 
 def refuse_address(storage: torch.UntypedStorage, reason: str | None) -> None:
-    """With a reason, any kernel that asks for the storage's address raises that instead."""
+    """Makes any kernel that asks for the storage's address raise `reason`. None undoes that."""
     if _refuse is not None and _allow is not None:
         _allow(storage._cdata) if reason is None else _refuse(storage._cdata, reason)
 
@@ -151,7 +151,7 @@ def _hook_offsets() -> tuple[int, int] | None:
 def storage_hook(function: Callable[[int], None]) -> Any:
     """Turns a function that takes a storage's id into a `hook` for `hook_next_write`."""
     callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(function)
-    return ctypes.cast(callback, ctypes.c_void_p)  # Which keeps the callback alive.
+    return ctypes.cast(callback, ctypes.c_void_p)  # The result keeps the callback alive.
 
 
 def hook_next_write(storage: torch.UntypedStorage, hook: Any) -> None:
@@ -218,7 +218,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 
 def with_inner_tensors(tensors: list[Tensor]) -> list[Tensor]:
-    """Under `jvp` or `vmap`, backward's nodes are those of the tangents and of what is wrapped."""
+    """Adds tangents and wrapped tensors, which hold the autograd nodes under `jvp` or `vmap`."""
     found = list(tensors)
     for tensor in found:
         if _C._functorch.is_functorch_wrapped_tensor(tensor):

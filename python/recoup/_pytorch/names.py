@@ -55,12 +55,12 @@ ATTENTION_ORDER_FLAGS = "sdp_priority_order"
 
 
 def accessors(flags: str) -> list[tuple[str, str]]:
-    """The getter and the setter of each, in `torch._C`."""
+    """The names in `torch._C` of each flag's getter and setter."""
     pairs = (flag.partition(":")[::2] for flag in flags.split())
     return [(f"_get_{getter}", f"_set_{setter or getter}") for getter, setter in pairs]
 
 
-#: By their owner. Of `a|b`, either will do. Without any of these, recoup refuses to run.
+#: Names without which recoup refuses to run, by the object that has them. `a|b` means either.
 REQUIRED = {
     "torch": """_disable_dynamo _neg_view _guards._TLS library._defs
         autograd.function._SingleLevelFunction autograd.Variable._execution_engine

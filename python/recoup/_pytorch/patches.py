@@ -1,4 +1,4 @@
-"""All that recoup changes in the process, and how each change that does not last is undone.
+"""Lists every process-wide patch that recoup makes, and undoes the temporary ones.
 
 docs/pytorch.md shows the same table to users.
 """
@@ -78,12 +78,12 @@ class Patches:
         weakref.finalize(self, _undo_all, self._undos).atexit = False
 
     def add(self, name: str, undo: Undo) -> None:
-        """For a change that the caller makes itself. `undo` may be called twice."""
+        """Registers the `undo` of a change that the caller makes. It may be called twice."""
         assert name in TABLE, name
         self._undos.append(undo)
 
     def add_step_hook(self, name: str, remove: Undo) -> None:
-        """For a hook of all optimizers, which must do no harm if it stays a little longer."""
+        """Registers a global optimizer hook. Removal may be delayed, which must do no harm."""
         self.add(name, functools.partial(_remove_step_hook, remove))
 
     def wrap(
@@ -111,15 +111,16 @@ class Patches:
         setattr(owner, attribute, value)
 
 
-#: By their `id`: wrappers that are no longer needed, each with what it hides.
+#: By `id`: wrappers that are no longer needed, each with the attribute that it replaced.
 _ended: dict[int, tuple[object, object]] = {}
 _dead_step_hooks: list[Undo] = []
 
 
 def _remove_step_hook(remove: Undo) -> None:
-    """The collector may free a model while a step goes through the hooks, which would then raise.
+    """Removes a global optimizer hook, unless an optimizer is stepping.
 
-    Such a hook goes with the next one.
+    The garbage collector may free a model while `step` iterates over the hooks, and removing a hook
+    then would raise. It is removed along with the next hook instead.
     """
     _dead_step_hooks.append(remove)
     is_in_step = any(
@@ -132,7 +133,7 @@ def _remove_step_hook(remove: Undo) -> None:
 
 
 def _undo_all(undos: list[Undo]) -> None:
-    """The collector calls this at any time, so Ctrl-C may come in its midst."""
+    """The garbage collector calls this at any time, so it must finish even after Ctrl-C."""
     try:
         while undos:
             undos[-1]()
@@ -143,7 +144,7 @@ def _undo_all(undos: list[Undo]) -> None:
 
 
 def shared(install: Callable[[Patches], None]) -> Callable[[], Patches]:
-    """The result installs the changes if need be. They last while anyone holds what it returned."""
+    """Makes `install` return shared `Patches`, which last while any caller holds them."""
     latest: Callable[[], Patches | None] = type(None)
 
     @functools.wraps(install)

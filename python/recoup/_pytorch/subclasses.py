@@ -15,7 +15,7 @@ _TYPICAL_TYPES = frozenset({Tensor, nn.Parameter})
 
 
 class Held:
-    """Kept as plain training keeps it."""
+    """A saved tensor that is kept as in plain training, with the check for in-place changes."""
 
     def __init__(self, tensor: Tensor, owner: object) -> None:
         self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
@@ -48,7 +48,7 @@ class Composite:
 
 
 def plain_leaves(tensor: Tensor) -> list[Tensor]:
-    """The tensors that packing this one counts, in the same order."""
+    """The plain tensors inside a wrapper subclass, in packing order, or else the tensor itself."""
     if not private.has_own_dispatch(type(tensor)):
         return [tensor]
     inner = private.inner_tensors(tensor)
@@ -61,7 +61,7 @@ def plain_tensors_in(tree: Any) -> list[Tensor]:
 
 
 def plain_leaves_of(tensors: list[Tensor]) -> list[Tensor]:
-    """It may return the list itself."""
+    """The `plain_leaves` of all the tensors. The result may be the same list, not a copy."""
     if _TYPICAL_TYPES.issuperset(map(type, tensors)):
         return tensors
     return [leaf for tensor in tensors for leaf in plain_leaves(tensor)]

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-#: Deeper than this lies a linked list, such as a history, and not what a block computes with.
+#: Anything nested deeper is taken for a linked list, such as a history, and is not searched.
 _MOST_DEPTH = 32
 
 
@@ -56,7 +56,7 @@ def rebuild(
         return tree
     made = made or {}
     if id(tree) not in made:
-        made[id(tree)] = tree  # What a link to a parent finds.
+        made[id(tree)] = tree  # In a cycle, a child's link to its parent gets the original.
         new = [rebuild(item, kind, replace, made, depth + 1) for item in items]
         made[id(tree)] = _container_with(tree, items, new)
     return made[id(tree)]
@@ -73,7 +73,7 @@ def _container_with(tree: Any, items: Any, new: list[Any]) -> Any:
 
 
 def _items_of(tree: Any) -> Any:
-    """None for what is no container."""
+    """A container's items, or None if `tree` is not a container."""
     if isinstance(tree, (tuple, list)):
         return tree
     if isinstance(tree, dict):

@@ -13,7 +13,7 @@ from .._pytorch import private, subclasses, trees
 
 
 class _Attach(torch.autograd.Function):
-    """Makes a tensor require a gradient without being a leaf, which could not be written to."""
+    """Makes a tensor require a gradient without being a leaf, which refuses in-place writes."""
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, holder: list[Tensor]) -> Tensor:
@@ -62,7 +62,10 @@ class Slot:
 
 
 def without_tensors(arguments: Any, but: type | tuple[()] = ()) -> Any:
-    """A tensor that is passed twice has one slot, since code may ask whether `query is key`."""
+    """Replaces each tensor by a `Slot`.
+
+    A tensor that is passed twice gets one `Slot`, since code may ask whether `query is key`.
+    """
     slots: dict[int, Slot] = {}
 
     def replace(tensor: Tensor) -> object:

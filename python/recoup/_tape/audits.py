@@ -1,4 +1,4 @@
-"""Audits replay each new operation on trial. What they have found is kept for each model."""
+"""Audits replay each new operation on trial. Their verdicts are kept for each model."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Audits:
             self.verdicts.clear()
 
     def be_wary(self) -> None:
-        """The model has begun to do something new. This step and the next compare at once."""
+        """The model has done something new, so this step and the next put off no checks."""
         self._wary_until = self.steps + 1
 
     @property

@@ -1,4 +1,4 @@
-"""One call of a block. The extension records and replays it, and asks this class for the rest."""
+"""One call of a block. The C extension records and replays it, and calls back into this class."""
 
 from __future__ import annotations
 
@@ -106,18 +106,18 @@ class Call(_engine.Call):
         self.inputs: list[Tensor] = []
         self.input_bytes = 0
 
-        #: None if it cannot be run again.
+        #: None if the call cannot be re-run.
         self.again: Rerun | None = None
-        #: Whether a re-run would do what forward did, and leave no trace.
+        #: Whether a re-run would do what forward did, without side effects.
         self.can_repeat = True
-        #: None unless a plan may re-run it.
+        #: None unless a plan may re-run the call.
         self.effects: Effects | None = None
-        #: The block's state before forward. A fall-back re-run starts from it, and leaves no trace.
+        #: The block's state before forward. A fall-back re-run starts from it, and is undone after.
         self.own_state: State | None = None
         #: The block's modules as they were before forward. None if the call must have a tape.
         self.snapshot: Snapshot | None = None
         self.finding = _NO_FINDING
-        #: What calls the block's own checkpointed function, and how many tensors that has saved.
+        #: A function that re-runs the checkpoint inside the block, and how many tensors that saved.
         self.inner: tuple[Callable[..., Any] | None, int] = None, 0
         self._held: HeldArguments | None = None
         self._reusable: dict[int, Reusable] = {}
@@ -168,7 +168,8 @@ class Call(_engine.Call):
     def _finish_tape(self, results: list[Tensor], held: HeldArguments | None) -> None:
         has_effects = self.has_effects
         self._history.is_unrepeatable |= self.has_atomics and not self.device.is_host
-        # Ranks cannot agree on a re-run this late, unless PyTorch's own would have needed that too.
+        # Ranks cannot agree on a fall-back this late. So a block that communicates falls back only
+        # where PyTorch's checkpoint would have re-run it too.
         is_alone = not (self.communicates or self._history.nested_units)
         can_fall_back, falls_back = self._settle_fall_back(held, is_alone=is_alone)
         is_rerunnable = self.effects is not None and self.effects.finish()
@@ -202,7 +203,7 @@ class Call(_engine.Call):
         if falls_back and not history.falls_back:
             history.fills_cache = True
             self.audits.warn_of_slower_way(self.owner.title, self._slower_cause, self._slower_cause)
-        else:  # If it falls back later, that is for a swapper, whose own state must not be undone.
+        else:  # A later fall-back is caused by a block swapper, whose state must not be undone.
             self.own_state = None
         pytorch_would = self.is_checkpointed or self.holds_checkpoint
         is_safe = is_alone and not self.writes_whole_argument
@@ -230,14 +231,17 @@ class Call(_engine.Call):
         finding.way = max(finding.way, Way.KEEP) if is_pure else Way.TAPE
 
     def _checkpointed_function(self) -> Callable[..., Any] | None:
-        """What PyTorch would run again, if that saves all that the block does."""
+        """What PyTorch's checkpoint would re-run, or None unless it covers all the saves."""
         if self.is_checkpointed:
             return None if self.again is None else self.again.scopes[0]
         function, save_count = self.inner
         return function if self.again and save_count == self.again.save_count else None
 
     def start_over(self) -> bool:
-        """After running out of memory unwatched: rewinds the call, and returns whether it could."""
+        """Rewinds a call that ran out of memory, if its operations could not be retried singly.
+
+        Returns whether the call can now run again.
+        """
         held, snapshot, again = self._held, self.snapshot, self.again
         if not self.is_unwatched or held is None or held.is_any_written():
             return False
@@ -248,7 +252,7 @@ class Call(_engine.Call):
         return True
 
     def give_way(self) -> bool:
-        """Ends the tape before its function has returned, unless it counts on a re-run."""
+        """Ends the tape early, for a nested block. False if the call counts on a re-run."""
         is_planned = self.effects is not None and not self.is_first
         if is_planned or self.falls_back or self.way != Way.TAPE:
             return False
@@ -330,7 +334,7 @@ class Call(_engine.Call):
 
     @private.untraced
     def copy_common(self, tensor: Tensor) -> Tensor:
-        """A copy of the storage, or the one that an earlier block made of the same bytes."""
+        """Copies an argument's storage, or reuses an earlier block's copy of the same bytes."""
         storage, copies = tensor.untyped_storage(), self.device.argument_copies
         earlier = copies.get(id(storage)) if self.device.is_host else None
         if earlier is not None and storages.is_same_memory(earlier, storage):
@@ -355,7 +359,7 @@ class Call(_engine.Call):
         # Replays run without autocast. Another library's operator may call `F.linear` under it.
         if operator.namespace != "aten" and torch.is_autocast_enabled(self.device.autocast_type):
             kernel = Autocast(self.device.autocast_type).around(kernel)
-        # A mode would come after the copy, and may seed the generator first.
+        # A dispatch mode may seed the generator, which it would do after a private copy was made.
         is_private = operators.takes_generator(operator) and not self.modes
         return (PrivateDrawing if is_private else Drawing)(kernel, generator)
 
@@ -368,7 +372,8 @@ class Call(_engine.Call):
         kwargs: dict[str, Any] | None,
         written: Tensor | None,
     ) -> list[object]:
-        if self.settings.have_changed():  # Replays run under those that the block began with.
+        # Replays run under the kernel settings that the block began with.
+        if self.settings.have_changed():
             return []
         hides = bool(self.modes)
         return replay_on_trial(self, traits, runner, args, kwargs, written, hides_from_modes=hides)
@@ -456,7 +461,7 @@ class Call(_engine.Call):
     @private.untraced
     def replay_guards(self) -> tuple[Callable[[], AbstractContextManager[Any]], ...]:
         guards: tuple[Callable[[], AbstractContextManager[Any]], ...] = _REPLAY_GUARDS
-        # A mode that saw forward too, such as a FLOP counter, has passed the audit.
+        # A mode that forward ran under too, such as a FLOP counter, has passed the audit.
         if private.dispatch_mode_count() and (not self.is_over or outer_modes() != self.modes):
             guards += (private.no_dispatch,)
         if self.settings.have_changed():
@@ -522,7 +527,7 @@ class Call(_engine.Call):
                 if cause is None:
                     raise
                 continue
-            # The engine copies a value that it has once lost, so the next call needs no re-run.
+            # After losing a value once, the engine copies it in later calls, which need no re-run.
             if cause is not None and problem != "lost":
                 self._history.falls_back = True
                 self.audits.warn_of_slower_way(self.owner.title, problem, str(cause))
@@ -579,7 +584,7 @@ class Call(_engine.Call):
         *,
         stops_early: bool = False,
     ) -> Outcome:
-        """No tape has checked this re-run's writes, and hooks switch off autograd's own check."""
+        """Re-runs, then checks the saved tensors' versions, as neither a tape nor autograd does."""
         assert self.again is not None
         outcome = self.again.run(function, held.tensors(), state, stops_early=stops_early)
         for tensor, version in zip(outcome.saved, outcome.versions, strict=True):

@@ -17,7 +17,7 @@ from .._pytorch import private
 _MOST_PASSES = 8
 #: Forward passes that no backward follows must not pile up comparisons for ever.
 _MOST_UNREAD = 1 << 14
-#: As many as fit a GPU's least allocation.
+#: One-byte flags that fill the CUDA allocator's smallest block.
 _FLAGS_AT_ONCE = 512
 #: At most this many comparisons hold their checksums, waiting to be made together.
 _MOST_WAITING = 48
@@ -39,9 +39,9 @@ def are_equal(expected: object, found: object) -> bool:
 
 
 class _Flags:
-    """Flags on the device, so that the checksums need not wait for the end.
+    """A mismatch flag on the device for each comparison, so that its checksums can be freed early.
 
-    Comparisons of checksums that are alike share the few kernels that set their flags.
+    Checksums of the same shape and dtype are compared in batches, to launch few kernels.
     """
 
     def __init__(self) -> None:
@@ -62,7 +62,7 @@ class _Flags:
         ):
             self._compare_batches()
             earlier, self._stream = self._stream, torch.cuda.current_stream(expected.device)
-            if earlier is not None:  # The program's own waits came before these kernels.
+            if earlier is not None:  # The user's own stream waits do not cover these comparisons.
                 self._stream.wait_stream(earlier)
         self._batches[expected.shape, expected.dtype, found.device].append(comparison)
         self._waiting += 1

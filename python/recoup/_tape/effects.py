@@ -1,4 +1,4 @@
-"""What a block's forward changes outside itself, noted so that a planned re-run leaves no trace."""
+"""What a block's forward changes outside itself, noted so that a planned re-run can be undone."""
 
 from __future__ import annotations
 

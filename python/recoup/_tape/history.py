@@ -14,13 +14,13 @@ class BlockHistory:
     steadiness: Steadiness = field(default_factory=Steadiness)
     #: For each kind of comparison, the step in which the block first needed it.
     first_compared: dict[str, int] = field(default_factory=dict)
-    #: Replays do not give what it saves, so it is always re-run as by PyTorch's checkpoint.
+    #: Replays do not reproduce the block's saved tensors, so it is always re-run.
     falls_back: bool = False
     #: The index of the first of `Rerun.scopes` with which a fall-back re-run has worked.
     scope: int = 0
     #: A call has fallen back for what it did in forward, such as filling a large cache.
     fills_cache: bool = False
-    #: The modules, such as `random`, whose global generator it draws from.
+    #: The modules, such as `random`, whose global generator the block draws from.
     draws_from: frozenset[str] = frozenset()
     #: The block's results differ in their bits from one run to the next.
     is_unrepeatable: bool = False

@@ -25,7 +25,7 @@ class RecordingMode(private.DispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """PyTorch's way to do so imports dynamo, which takes seconds."""
+        """PyTorch's own way to skip dynamo imports it, which takes seconds."""
         return False
 
     @private.untraced
@@ -34,7 +34,8 @@ class RecordingMode(private.DispatchMode):
     ) -> Any:
         subclasses = [kind for kind in types if private.has_own_dispatch(kind)]
         if subclasses and not any(map(private.is_stand_in, subclasses)):
-            return NotImplemented  # They turn it into operations on plain tensors, which come next.
+            # The subclass unwraps itself, and its plain operations come back here.
+            return NotImplemented
         first, second, third = private.without_modes_guards(func)
         with first, second, third:
             return self._call.dispatch(func, tuple(args), kwargs or {})

@@ -1,4 +1,4 @@
-"""What a block may change as it runs. A re-run starts from it as it was, and leaves no trace."""
+"""The state that a block may change. A re-run starts from forward's state, and is then undone."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def is_small(tensor: Tensor, most_bytes: int) -> bool:
 class ModuleState:
     """The attributes of a block's modules: `training`, an adapter's scale, a counter, a cache.
 
-    Also those of the objects among its arguments, such as a cache of keys that it appends to.
+    It also covers the objects among the block's arguments, such as a key-value cache.
     """
 
     def __init__(self, block: nn.Module | None, arguments: Any) -> None:
@@ -125,7 +125,7 @@ class TensorState:
         self._generators.append((generator, generator.get_state()))
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """A storage that has been shrunk or grown since is someone else's to manage."""
+        """Skips storages that have been resized since, because other code manages those."""
         return [
             pair for storage, pair in self._storages.items() if _nbytes(storage) == len(pair[1])
         ]
@@ -178,7 +178,7 @@ def small_buffers(*modules: nn.Module) -> list[Tensor]:
 
 
 def _containers_within(arguments: Any) -> list[Any]:
-    """The attribute tables of the objects that can be reached, and the containers in those."""
+    """The `__dict__`s, lists, dicts and sets that can be reached from `arguments`."""
     found: list[Any] = []
     seen: set[int] = set()
     queue = collections.deque([arguments])

@@ -1,7 +1,8 @@
 """The process's generators as a forward found them.
 
 Rewinding a generator makes every other thread that draws from it repeat its numbers, as a data
-loader's would its samples. So beside other threads, only those are rewound that forward has used.
+loader's would its samples. So if there are other threads, only the generators that forward has used
+are rewound.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ MODULES = frozenset({"random", "numpy.random"})
 _DEVICE, _HOST = "device", "host"
 #: 624 words and a position.
 _TWISTER_BYTES = 2500
-#: A state takes 5 to 24 KiB and seldom changes, so the same object stands for it until it does.
+#: Each generator's latest state. A state takes 5 to 24 KiB and seldom changes, so calls share one
+#: object until it does.
 _latest: dict[object, tuple[Any, Any]] = {}
 
 
@@ -58,7 +60,7 @@ class RandomState:
             (self._states if is_own else self._in_doubt).append((source, state))
 
     def claim_doubtful(self) -> frozenset[str]:
-        """After a re-run has differed: rewinds the generators in doubt too, and names them."""
+        """After a re-run has differed: adds and names the generators that `finish` left out."""
         claimed, self._in_doubt = self._in_doubt, []
         self._states += claimed
         return frozenset(source.module for source, _ in claimed)
@@ -94,14 +96,15 @@ def python_sources(modules: frozenset[str] = MODULES) -> list[_Source]:
 
 
 def modules_used_by(executed: Executed) -> frozenset[str]:
-    """Those of `MODULES` whose global generator some of that code names."""
+    """The members of `MODULES` whose global generator the executed code refers to."""
     numpy, numpy_random = sys.modules.get("numpy"), sys.modules.get("numpy.random")
     owners = {id(random): "random", id(vars(random)["_inst"]): "random"}
     if numpy_random is not None:
         owners |= dict.fromkeys(map(id, (numpy_random, numpy_random.mtrand._rand)), "numpy.random")
     used = set()
     for names, table in executed.names():
-        if table is vars(random):  # Its methods serve any generator, and share names with these.
+        # `random`'s own code serves private generators too, under the same names.
+        if table is vars(random):
             continue
         for value in (table[name] for name in names if name in table):
             is_method = type(value) in (type(random.random), type(random.uniform))
@@ -153,7 +156,7 @@ def _numpy_state(module: Any) -> Any:
         return _shared(module, repr(state), state)
     words = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
     key, state = _latest.get(module, (None, None))
-    # A spare normal number is handed out with no change to the words.
+    # numpy hands out a cached Gaussian without changing the words, so that case is read anew.
     if key != (words, False):
         state = module.get_state(legacy=False)
         state = _shared(module, (words, bool(state["has_gauss"])), state)

@@ -76,9 +76,10 @@ class Recorder:
         checkpointed: bool = False,
         enclosing: Callable[..., Any] | None = None,
     ) -> Any:
-        """Calls `body`, and a re-run `again`. `tensors` are the plain ones in `arguments`.
+        """Records a call of `body`. A re-run calls `again` instead.
 
-        Each of `clients` has just joined a step, which another thread may end at any time.
+        `tensors` are the plain tensors in `arguments`. Each `next(clients)` joins a step anew,
+        because another thread may end the step at any time.
         """
         module, history = self._module(), self._history
         is_new, self._is_new = self._is_new, False
@@ -142,7 +143,7 @@ class Recorder:
         compiled: bool,
     ) -> None:
         module, device, title = self._module(), call.device, call.owner.title
-        # A re-run would find lazy weights made, and draw other random numbers.
+        # Initialising lazy weights draws random numbers, so a re-run would draw other ones.
         self._is_lazy = self._is_lazy and any(
             map(is_lazy, _tensors_of([*self._parameters, *self._buffers]))
         )
@@ -165,7 +166,7 @@ class Recorder:
             call.snapshot.state = ModuleState(module, None)
         parameters, buffers = self._state_to_follow(call)
         if (can_rerun or self._vote.binds) and (call.may_rerun or may_fall_back):
-            # Reading a generator of Python's is slow, and taped calls have shown which are used.
+            # Reading Python's generators is slow, and taped calls have shown which are used.
             modules = random_state.MODULES if call.way == Way.TAPE else self._history.draws_from
             sources = random_state.torch_sources(device.generator())
             sources += random_state.python_sources(modules)
@@ -178,9 +179,9 @@ class Recorder:
         may_fall_back &= can_rerun
         if may_fall_back and module is not None and (call.is_first or self._history.fills_cache):
             call.own_state = OwnState(module)
-        # With the tensors inside a quantised weight, which would otherwise pass for state to copy.
+        # Includes the tensors inside a quantised weight, or they would be copied as mutable state.
         weights = subclasses.plain_leaves_of(parameters)
-        # A frozen block on constant inputs saves nothing, so no plan should count on holding those.
+        # A frozen block on constant inputs saves nothing, so no plan should count on its inputs.
         is_unknown = module is None or call.way != Way.TAPE
         may_save = is_unknown or any(t.requires_grad for t in (*tensors, *parameters))
         own = _own_tensors(arguments, tensors, device) if may_fall_back and may_save else []
@@ -194,7 +195,7 @@ class Recorder:
         call.prepare(tensors, HeldArguments(call, tensors, own) if may_fall_back else None)
 
     def _state_to_follow(self, call: Call) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters and the buffers. A call without a tape has its snapshot for those."""
+        """The parameters and buffers to track. Empty without a tape: the snapshot covers them."""
         if call.way != Way.TAPE:
             return [], []
         parameters, buffers = _tensors_of(self._parameters), _tensors_of(self._buffers)
@@ -205,7 +206,7 @@ class Recorder:
         return parameters, subclasses.plain_leaves_of(buffers)
 
     def _look(self, call: Call, module: nn.Module | None, arguments: Arguments) -> None:
-        """Gives the call a snapshot, unless it needs its tape whatever the plan."""
+        """Gives the call a snapshot, which lets it go without a tape, unless it needs the tape."""
         device, history = call.device, self._history
         if module is None or device.is_host or not device.has_data or self._audits.is_wary:
             return
@@ -216,7 +217,7 @@ class Recorder:
             call.snapshot, call.finding = snapshot, snapshot.finding_for(flags)
 
     def _note_weight_places(self, places: int) -> None:
-        """A swapper that starts now may leave other values in any block's weights by backward."""
+        """Detects a block swapper, which may overwrite any block's weights before backward."""
         history = self._history
         have_moved = history.weight_places not in (None, places)
         if have_moved and not history.swapping_calls:

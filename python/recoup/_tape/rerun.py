@@ -1,9 +1,9 @@
 """Runs a block's Python again for the tensors that it saves. Every re-run comes through here.
 
-A plan asks for one where a block has opaque values, or where a tape would cost the host too much.
-It is also the last resort, when a replay cannot give what forward saved. Trainers count on that:
-their hooks bring weights back only for a forward, and their causal models fill a cache again that
-later calls have overwritten.
+A plan asks for a re-run where a block has opaque values, or where a tape would cost the host too
+much. A re-run is also the last resort, when a replay cannot give what forward saved. Trainers count
+on that: their hooks bring weights back only for a forward, and their causal models refill a cache
+that later calls have overwritten.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from .global_state import GlobalState
 
 class State(Protocol):
     def imposed(self) -> AbstractContextManager[None]:
-        """Puts back what forward started from, and afterwards what was there before."""
+        """A context that restores the state from before forward, and undoes that on exit."""
 
 
 class Outcome(NamedTuple):
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     #: The version that each of `saved` had when it was saved.
     versions: list[int]
     results: list[Tensor]
-    #: Equal for two runs that have drawn as many random numbers.
+    #: A hash of the generator's final state. Equal for runs that drew as many random numbers.
     drawn: int
 
 
@@ -60,9 +60,9 @@ class Rerun:
         global_state: GlobalState,
         enclosing: Callable[..., Any] | None,
     ) -> None:
-        """`arguments` are without their tensors.
+        """`arguments` have had their tensors taken out.
 
-        `enclosing` takes them too, and calls the checkpointed function that called the module.
+        `enclosing` takes the same arguments, and calls the checkpointed function around the module.
         """
         self._title = title
         self._arguments = arguments

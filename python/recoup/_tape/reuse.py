@@ -17,10 +17,10 @@ class _Handed:
 class Reusable(NamedTuple):
     """One operation of forward, whose results the tape holds."""
 
-    #: Those results are the tape's values from this one on.
+    #: The tape's number for the first result. The other results follow in order.
     first_value: int
     outline: Any
-    #: Of the operation's arguments.
+    #: The checksums of the operation's arguments.
     checksums: list[object]
 
     @staticmethod
@@ -41,5 +41,5 @@ class Reusable(NamedTuple):
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """Autograd gives a result its history, which the tape's own tensor must not get."""
+    """A new view, since autograd sets a result's `grad_fn`, and the tape's tensor must get none."""
     return storages.view_like(tensor, tensor)

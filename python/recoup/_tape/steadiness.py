@@ -86,9 +86,9 @@ class Snapshot:
 
 class Steadiness:
     def __init__(self) -> None:
-        #: Whether its latest taped call left no trace but its results.
+        #: Whether the block's latest taped call had no side effects.
         self.is_pure = False
-        #: A re-run of it has given other results than forward, or would draw other numbers.
+        #: A re-run of the block has differed from forward, or would draw other random numbers.
         self.is_refuted = False
         self._snapshot: Snapshot | None = None
         self._changes = 0

@@ -39,7 +39,7 @@ class _LateMismatch:
 
 
 class Verifier:
-    """Its call owns it. To avoid a cycle, methods that take checksums are passed the call."""
+    """A `Call` owns its verifier. To avoid a cycle, the call is passed to methods, not stored."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Verifier:
         return not self._has_missed_write
 
     def hand_in(self) -> None:
-        """Comparisons that were put off in forward wait for the call's backward."""
+        """Queues the comparisons that were put off, once a backward pass is running."""
         while self._waiting and private.backward_pass() >= 0:
             comparisons.after_backward(self._waiting.pop())
 
@@ -146,7 +146,7 @@ class Verifier:
     def note_results(
         self, call: _engine.Call, results: list[Tensor], inputs: list[Tensor], *, roughly: bool
     ) -> None:
-        """`roughly` also notes what tells a rounding error from a wrong result."""
+        """`roughly` also stores norms, which can tell a rounding error from a wrong result."""
         roughly = roughly or self._verifies or self._history.is_unrepeatable
         self._results = _Results(call, results, inputs, roughly=roughly)
 
@@ -256,7 +256,7 @@ def _norms(tensor: Tensor) -> Tensor:
         if flat.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
             return torch.empty(0)
         whole = len(flat) // _CHUNK * _CHUNK
-        # Only a GPU widens them without a copy.
+        # Only a GPU sums in fp32 without first copying the tensor.
         dtype = torch.promote_types(flat.dtype, torch.float32) if flat.is_cuda else None
         parts = (flat[:whole].view(-1, _CHUNK), flat[None, whole:])
         return torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=dtype) for part in parts])

@@ -1,4 +1,4 @@
-"""Knows the gradients and the optimizer state of one model, and sends them home."""
+"""Tracks the gradients and the optimizer state of one model, and sends them home."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Holdings:
         self.part_bytes = 0
         #: Whether all goes home, and not only what does not fit.
         self.sends_all = False
-        #: The blocks' trained weights, which are not this class's to move, and their storages' ids.
+        #: The blocks' trained weights, which are streamed elsewhere, and their storages' ids.
         self.parameters: Sequence[Tensor] = ()
         self.weights: Collection[int] = ()
         #: The ids of storages that a collective may still be using.
@@ -138,7 +138,7 @@ class Holdings:
             self._away[moving.storage_id(storage)] = storage
 
     def make_room(self, sparing: Sequence[UntypedStorage]) -> None:
-        """After an operation has made `sparing`. The next operation may make as much again."""
+        """Sends state home after an operation has made `sparing`, so that as much again fits."""
         spare_bytes = sum(storage.nbytes() for storage in sparing)
         if self.device.is_host:
             spare_bytes += 2 * self.part_bytes  # For the homes that are loaded.
@@ -175,7 +175,7 @@ class Holdings:
             loaded = self._loaded
             was_written = {home: loaded.pop(home) for home in used if home in loaded}
             sizes = [home.bytes for home in used]
-            # The operation's result, and what the next makes of that, have to fit too.
+            # The operation's result must fit too, and so must the next operation's.
             free_bytes = self.ceiling_bytes - self.device.allocated_bytes() - 2 * max([0, *sizes])
             room_bytes = min(2 * self.part_bytes, free_bytes) * keeps_others - sum(sizes)
             while loaded and sum(home.bytes for home in loaded) > room_bytes:

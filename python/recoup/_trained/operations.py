@@ -1,8 +1,8 @@
 """Watches what the training loop does to a model's trained weights, outside its blocks.
 
-Every operation is right on a tensor at home, watched or not. Watching only keeps the device's
-memory low: it finds the state that an optimizer makes, whatever its class, and splits operations
-on whole models into parts.
+Operations give correct results on a tensor at home, watched or not. Watching only keeps the
+device's memory low: it finds the state that an optimizer makes, whatever its class, and splits
+operations on whole models into parts.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ from . import parts
 from .gradients import Gradients
 from .holdings import Holdings, writable_home
 
-#: These treat each row of their lists alone, and return nothing or one result for each.
+#: These operators treat each index of their tensor lists, a "row", independently, so they can be
+#: split. They return nothing, or one result for each row.
 _BY_ROWS = re.compile(r"aten::(_foreach_\w+|_fused_(adamw?|sgd|adagrad)_|_amp_foreach_\w+_)")
 _UPDATE_FUNCTIONS = re.compile(r"_(single_tensor|multi_tensor|fused)_(?!doc)[a-z]+")
 
@@ -57,7 +58,7 @@ def _described(operator: Any) -> _Operator:
 class Model(Protocol):
     @property
     def is_at_work(self) -> bool:
-        """Whether it is in its forward or is being moved, where nothing new is state."""
+        """Whether the model is in forward or being moved, when new tensors are not state."""
 
     def measure_room(self) -> None: ...
     def stop_fetching(self) -> None: ...
@@ -68,11 +69,12 @@ class Watcher:
         self.holdings = holdings
         self.gradients = Gradients(holdings)
         self._model = weakref.ref(model)
-        #: Whether one of its optimizers has made a step since the latest pass, and is at work now.
+        #: Whether an optimizer has stepped since the latest pass began, and whether one is now.
         self.has_updated = self.is_updating = False
         #: Whether the latest update would have fitted without being split into parts.
         self.update_fits = False
-        #: What operations on lists have made since the latest pass. Unsplit, all may exist at once.
+        #: The bytes that list operators have made since the latest pass. Without splitting, all of
+        #: them could be alive at once.
         self._listed_bytes = 0
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._before_update: set[int] = set()
@@ -95,7 +97,8 @@ class Watcher:
 
     def begin_pass(self) -> None:
         holdings = self.holdings
-        if self.is_updating:  # This is a closure, and what was made since may be its inputs.
+        # A pass inside `step` is a closure, whose inputs may have been taken for state.
+        if self.is_updating:
             holdings.forget_all_but(self._before_update)
         if self.has_updated:
             self.update_fits = self._listed_bytes <= holdings.slack_bytes
@@ -121,7 +124,7 @@ class Watcher:
         return True
 
     def follow_state(self, optimizer: Optimizer) -> None:
-        """For what was made unseen, or has only been handed to the optimizer."""
+        """Tracks state that was made while nothing watched, or was handed to the optimizer."""
         with moving.unseen():
             state = list(vars(optimizer).get("state", {}).values())
             self.holdings.adopt(trees.tensors_in(state, []))
@@ -167,7 +170,7 @@ class Watcher:
         return result
 
     def _hand_over(self, viewed: list[UntypedStorage], is_collective: bool) -> None:
-        """Before an operation that writes to the storages, or goes on after it has returned."""
+        """Settles transfers of these storages before a write to them, or a collective."""
         if self.gradients.are_leaving(viewed):
             with moving.unseen():
                 self.gradients.finish()
@@ -192,8 +195,10 @@ class Watcher:
     def _follow(
         self, results: list[Tensor], operands: list[Tensor], viewed: list[UntypedStorage]
     ) -> int:
-        """Returns the new bytes that may be state. Outside an update that is an EMA or the like,
-        which is as large as its source."""
+        """Tracks the results that may be state, and returns their bytes.
+
+        Outside an update, only a result as large as a tracked operand counts, such as an EMA.
+        """
         holdings = self.holdings
         with private.no_torch_function():
             made = [t for t in results if not any(_views(t, storage) for storage in viewed)]

@@ -39,7 +39,7 @@ class BlockWeights:
         self._checksums: Memo = {}
         self._taken: Taken | None = None
         self._is_in_backward = False
-        #: The latest pass that made autograd nodes in it, and the latest that changed its weights.
+        #: The last pass to make autograd nodes in the block, and the last to change its weights.
         self._graph_pass = self._changed_pass = 0
         #: Whether some of its weights are in their first turn, which shows if its kernels write.
         self._is_first_turn = False
@@ -51,9 +51,9 @@ class BlockWeights:
         self.is_swapped = False
         #: Whether its gradients leave the device, so that its backward takes less memory.
         self.sends_gradients = False
-        #: FSDP's parameter groups, on one rank. A turn then lasts while they copy the shards.
+        #: FSDP2's parameter groups, if there is one rank. A turn then lasts only for their unshard.
         self.gatherers: list[Any] = []
-        #: Each is told when one of the weights is written to, or given other data.
+        #: A callback for each model, for when a weight is written to or given other data.
         self.models: weakref.WeakKeyDictionary[object, weakref.WeakMethod[Any]] = (
             weakref.WeakKeyDictionary()
         )
@@ -64,13 +64,13 @@ class BlockWeights:
 
     @property
     def is_in_forward(self) -> bool:
-        """On this thread."""
+        """Whether this thread is running the block's forward."""
         is_here = self._forward_thread == threading.get_ident()
         return is_here and bool(self._taken) and private.backward_pass() < 0
 
     @property
     def fetched_bytes(self) -> int:
-        """In all steps so far."""
+        """The bytes fetched in all steps so far."""
         return self._earlier_fetched_bytes + (self.group.fetched_bytes() if self.group else 0)
 
     @property
@@ -113,7 +113,7 @@ class BlockWeights:
                 self._enter(window)
 
     def end_uses(self) -> None:
-        """After its backward, or where Ctrl-C has cut the end of a use short."""
+        """Gives the slot back after the block's backward, or after Ctrl-C has interrupted a use."""
         self._is_in_backward = False
         if self.window is not None and self._taken is not None:
             self._leave(self.window, 0)
@@ -125,8 +125,9 @@ class BlockWeights:
         window = self.window
         if window is None or window.is_inherited or self.gatherers:
             return call()
-        # The first of two threads to leave would send the weights home under the other. Backward
-        # does not wait, since a forward that differentiates something may be waiting for it.
+        # Forwards run one at a time, or the first thread to finish would send the weights home
+        # while another uses them. Backward takes no lock, since a forward that calls autograd may
+        # be waiting for it.
         with self._forward_lock if private.backward_pass() < 0 else contextlib.nullcontext():
             first_number, uses = private.next_node_number(), len(self._taken or ())
             self._forward_thread = threading.get_ident()
@@ -139,7 +140,7 @@ class BlockWeights:
                 self._leave(window, uses)
 
     def follow_gathers(self, groups: list[Any]) -> None:
-        """Of FSDP2. Without groups, its turns are its own forward and backward again."""
+        """Takes a turn whenever FSDP2 unshards `groups`. An empty list restores the usual turns."""
         for group in self.gatherers:
             del group.wait_for_unshard
         self.gatherers = groups
@@ -190,7 +191,7 @@ class BlockWeights:
                 else:
                     self.is_swapped |= not (weight.is_written or in_backward)
             shown = [weight for weight in self._weights if weight.home.slot_address]
-            # An optimizer's kernels may write to a home without moving any version on.
+            # An optimizer's kernels may write to a home without incrementing any version counter.
             new = [w for w in shown if w.checksum is None or w.home.is_writable]
             checksums = self._fingerprint([w.storage for w in new], window).read() if new else []
             for weight, checksum in zip(new, checksums, strict=True):
@@ -199,7 +200,7 @@ class BlockWeights:
 
     @private.untraced
     def _leave(self, window: Window, uses: int) -> None:
-        """Ends all but that many uses."""
+        """Ends nested uses of the slot until `uses` remain. With 0, the turn ends."""
         with window.lock, moving.unseen():
             taken = self._taken
             if uses:
@@ -215,8 +216,10 @@ class BlockWeights:
         return Fingerprints(spans, window.device.device, self._checksums)
 
     def _end_turn(self, window: Window, taken: Taken) -> None:
-        """The weights point home at once. The slot is kept until their checksums have been read,
-        so that a write which only those show can still be fetched from there."""
+        """Points the weights home at once, but keeps the slot until their checksums are read.
+
+        If a checksum reveals a write, the new bytes can then still be copied from the slot.
+        """
         found = [(w, w.home.slot_address, w.end_turn()) for w in self._weights]
         turns = [
             (weight, address, storage) for weight, address, storage in found if storage is not None
@@ -249,14 +252,18 @@ class BlockWeights:
 
     @private.untraced
     def _prepare_backward(self, window: Window, result: Any, first_number: int) -> None:
-        """The block's nodes are numbered from `first_number`."""
+        """Hooks the autograd nodes of `result`, so that backward fetches the weights.
+
+        Nodes numbered below `first_number` were made before the block, and are skipped.
+        """
         with private.no_torch_function():
             tensors = moving.with_inner_tensors(trees.tensors_in(result, []))
-            # A write to a view replaces the view's node, but leads to its base's.
+            # A write to a view replaces the view's node, but backward still reaches the base's.
             tensors += [base for base in map(moving.base_of, tensors) if base is not None]
             nodes = {id(node): node for node in (t.grad_fn for t in tensors) if node is not None}
         returned = storages_of(tensors)
-        for weight in self._weights:  # Other blocks would read it at home, which is slow.
+        # A returned weight stays on the device, since other blocks would read its home slowly.
+        for weight in self._weights:
             weight.is_written |= any(storage is weight.storage for storage in returned)
         hook = functools.partial(self._before_backward, window.passes)
         for node in nodes.values():
@@ -319,7 +326,10 @@ class BlockWeights:
             touch.mark(parts)
 
     def follow_data(self, homes: Homes | None) -> None:
-        """Streams what its parameters have now, if that lies in a home or replaces what did."""
+        """Updates the list of streamed weights after parameters have been given other data.
+
+        A tensor is streamed if it lies in a home already, or if it was streamed before the change.
+        """
         window = self.window
         if window is None or self.is_lent():
             return

@@ -24,7 +24,7 @@ _ROW_BYTES = 512
 Span = tuple[int, int]
 #: By the sizes of a block's spans: the latest checksums of the joined spans, and of each span.
 Memo = dict[tuple[int, ...], tuple[list[int], list[int]]]
-#: The sums of some spans in one tensor on the device, and how many of its bytes each span has.
+#: Several spans' sums in one device tensor, and the bytes of that tensor that belong to each span.
 _Sums = tuple[Tensor, list[int]]
 
 
@@ -67,7 +67,7 @@ class Fingerprints:
             return _read(self._sum(self._spans), self._stream)
 
     def _sum(self, spans: Sequence[Span]) -> _Sums:
-        """In one tensor, so that reading them waits only once."""
+        """Sums each span into one shared tensor, so that reading the sums waits only once."""
         sums = [_summer(*span, self._device)() for span in spans]
         whole = sums[0] if len(sums) == 1 else torch.cat([part.view(torch.uint8) for part in sums])
         return whole, [part.nbytes for part in sums]

@@ -52,21 +52,21 @@ turns = threading.RLock()
 class Kind(enum.Enum):
     PINNED = enum.auto()
     PAGEABLE = enum.auto()
-    #: Only on the CPU. A model on a GPU is free of its file, which the program may overwrite.
+    #: Only on the CPU. A GPU's model never relies on its checkpoint, which the user may overwrite.
     CHECKPOINT = enum.auto()
     DISK = enum.auto()
-    #: Only on the CPU. A shared mapping of recoup's own file, which a write reaches.
+    #: Only on the CPU. A shared mapping of recoup's own file, so writes go to the file.
     SHARED = enum.auto()
 
 
 class Home:
-    """Lives as long as its storage, which it must not refer to."""
+    """One storage's bytes on the host. The storage owns its home, which refers back only weakly."""
 
     def __init__(self, native: _engine.Home, kind: Kind, count: int, tier: Tier | None) -> None:
         self.native = native
         self.kind = kind
         self.bytes = count
-        #: Whose capacity it takes up.
+        #: The tier whose capacity this home takes up.
         self.tier = tier
         self.address: int = native.address()
         #: What must not be freed before the home is.
@@ -75,9 +75,9 @@ class Home:
         self.is_reachable = True
         #: Whether it is for bytes that change in every step.
         self.is_writable = False
-        #: Whether blocks take turns with it, so that each use has to be seen.
+        #: Whether it holds a streamed weight, every use of which recoup has to intercept.
         self.is_weight = False
-        #: Whether code may have written to it since this was last reset, with no version moving on.
+        #: Whether code may have written to it without a version change, since this was last reset.
         self.may_have_changed = False
         #: The thread that ran its latest forward.
         self.turn_thread = 0
@@ -85,10 +85,10 @@ class Home:
         self.unsettled: Callable[[], None] | None = None
         #: The changes to PyTorch and Triton that it needs, for as long as any tensor views it.
         self.patches: set[object] = set()
-        #: Of the weight's copies on the device: in a slot, and for a use outside its block.
+        #: The addresses of the weight's device copies, in a slot and outside its turn. 0 for none.
         self.slot_address = self.copy_address = 0
         self.copy: Callable[[], object] = lambda: None
-        #: Its version counts the writes through such a copy, and through any view's `.data`.
+        #: A dummy tensor whose version counts writes through the outside copy, or through `.data`.
         self.counter = torch.empty(0, device="cpu")
         #: Whom to tell of a write between the passes.
         self.on_write: Callable[[], Callable[[], None] | None] = lambda: None
@@ -113,12 +113,12 @@ class Home:
         )
 
     def settle(self) -> None:
-        """Before any use outside its turn."""
+        """Finishes the last turn's check for writes. Call it before any use outside a turn."""
         if (settle := self.unsettled) is not None:
             settle()
 
     def release_pages(self) -> int:
-        """Leaves to the file what was only read. Returns the bytes that were written to."""
+        """Frees the RAM of pages that were only read. Returns the bytes that were written to."""
         self.native.unload()
         pages = self.is_in_file and _engine.count_pages(self.address, self.bytes, True)
         return pages[1] if pages else 0
@@ -139,7 +139,7 @@ class Home:
     def show(
         self, storage: UntypedStorage, slot_address: int, copy_address: int | None = None
     ) -> None:
-        """Points its storage to a copy on the device, or with 0 away from that."""
+        """Points the storage to a copy on the device, or back home if both addresses are 0."""
         is_own = home_of(storage) is self
         self.slot_address = slot_address
         self.copy_address = self.copy_address if copy_address is None else copy_address
@@ -160,16 +160,17 @@ class Home:
         return memory
 
     def take_in(self, storage: UntypedStorage) -> None:
-        """Frees the storage's own memory, whose contents the home has already."""
+        """Points the storage to this home, which has its contents already, and frees its memory."""
         self.is_reachable = self.kind is Kind.PINNED or storage.device.type == "cpu"
         other = self.on_host().untyped_storage()
         _by_storage[moving.storage_id(storage)], self.storage = self, weakref.ref(storage)
         moving.swap_memory(storage, other)
-        if self.kind is Kind.CHECKPOINT:  # A numpy array may view the old mapping, which is free.
+        # Keeping the old mapping costs no RAM, and a numpy array may still view it.
+        if self.kind is Kind.CHECKPOINT:
             self.memory = other
 
     def give_up(self, storage: UntypedStorage) -> None:
-        """Gives the storage memory of its own again, with what it shows now."""
+        """Gives the storage memory of its own again, with its current contents."""
         moving.hook_next_write(storage, None)
         is_shown = self.is_reachable or self.slot_address
         source = storages.bytes_of(storage) if is_shown else self.on_host()
@@ -190,7 +191,7 @@ def _before_write(storage_id: int) -> None:
 
 
 def home_of(storage: UntypedStorage) -> Home | None:
-    """None too once the storage has been given other memory, as by `share_memory_`."""
+    """The storage's home. None if it has none, or has got other memory, as by `share_memory_`."""
     home = _by_storage.get(moving.storage_id(storage))
     if home is None:
         return None
@@ -225,7 +226,7 @@ def has_spare_ram(count: int) -> bool:
 
 
 def taken_bytes(tier: Tier | None = None) -> int:
-    """In a tier, or with None in memory."""
+    """The bytes of the homes in `tier`, or with None of all homes in RAM."""
     in_ram = (Kind.PINNED, Kind.PAGEABLE)
     return sum(h.bytes for h in list(_living) if (h.tier is tier if tier else h.kind in in_ram))
 
@@ -249,13 +250,13 @@ class Homes:
         self._has_disk_failed = False
         #: Whether the weights were in RAM before they moved to the GPU, and so have room there.
         self._came_from_ram = False
-        #: Of a model that is about to move to the GPU, until its first block has.
+        #: The bytes of a model that is about to move to the GPU. Reset once its first block has.
         self.coming_bytes = 0
         #: How much of each block lies in RAM, the rest being on the drive. None for all that fits.
         self.ram_share: float | None = None
 
     def note_origin(self, sources: Sequence[UntypedStorage]) -> None:
-        """Of a block that has just been copied to the GPU from these storages on the host."""
+        """Notes whether a block that was just copied to the GPU came from RAM or a mapped file."""
         spans = [(private.storage_pointer(source), source.nbytes()) for source in sources]
         mapped = [span for span in spans if self._checkpoints.maps(*span)]
         for span in mapped:
@@ -276,7 +277,7 @@ class Homes:
         return self._tier(None).native.describe() if is_allowed else None
 
     def choose_for_ram(self, tensors: Sequence[Tensor]) -> set[int]:
-        """The `id`s of those of a block's tensors that come nearest to `ram_share` of it."""
+        """The `id`s of the tensors to keep in RAM, which come nearest to `ram_share` of a block."""
         chosen, left_bytes = set(), (self.ram_share or 0) * sum(map(span_bytes, tensors))
         for tensor in sorted(tensors, key=span_bytes, reverse=True):
             if span_bytes(tensor) <= left_bytes:
@@ -321,11 +322,12 @@ class Homes:
             _engine.count_pages(address(data), count, True)
             return Home(checkpoint[0].map(checkpoint[1], count), Kind.CHECKPOINT, count, None)
         storage = data.untyped_storage()
-        # Whatever else has this memory would not follow it.
+        # Other users of this memory would not see it move.
         if storage.nbytes() != count or is_exported(storage):
             return None
         source = storages.bytes_of(storage)
-        # Copying or casting the model frees no RAM, and the program may have taken what was freed.
+        # Copying or casting the model frees no RAM, and the user's code may have taken what was
+        # freed.
         if self._folder is None and self._came_from_ram and not has_spare_ram(count):
             self._folder = folder_on_disk()
         if in_ram or self.ram_share is None:
@@ -337,7 +339,7 @@ class Homes:
         return home
 
     def write_again(self, homes: Sequence[Home]) -> None:
-        """What has been written to homes in a file takes memory, until it is in a file too."""
+        """Writes modified homes to a new file, since the modified pages of a mapping take RAM."""
         filed = [home for home in homes if home.is_in_file]
         written_bytes = sum(home.release_pages() for home in homes)
         if not _CAN_REWRITE or written_bytes <= _REWRITE_SHARE * sum(h.bytes for h in filed):
@@ -385,7 +387,8 @@ class Homes:
             return None
         count, ordinal = len(source), self._device.ordinal
         try:
-            # Should the driver's limit be reached, a data loader can still pin this much.
+            # Held while weights are pinned and freed afterwards, so that a data loader can still
+            # pin this much if the driver's limit is reached.
             spare_bytes = min(4 * count, _MOST_SPARE_PINNED_BYTES)
             self._spare = self._spare or _engine.pin_home(ordinal, spare_bytes)
             home = Home(_engine.pin_home(ordinal, count), Kind.PINNED, count, self._charged_tier())

@@ -83,7 +83,7 @@ class Moves:
         return result
 
     def _move_alone(self, block: nn.Module, apply: Callable[..., Any], arguments: Arguments) -> Any:
-        """Whoever moves one block, as a swapper does, counts on finding it there."""
+        """Moves one block without streaming it: a caller such as a swapper expects it to arrive."""
         before = [parameter.device for parameter in block.parameters()]
         result = apply(*arguments[0], **arguments[1])
         has_moved = [parameter.device for parameter in block.parameters()] != before
@@ -146,7 +146,7 @@ def overfills_target(model: nn.Module, convert: Convert) -> bool:
 
 
 def _saved_by_cast(model: nn.Module, convert: Convert) -> int:
-    """`to(device, dtype)` may halve what arrives."""
+    """The bytes saved if the move also casts, as `to(device, dtype)` does."""
     with moving.unseen():
         parts = {id(t): t for t in survey.all_parts(model) if t.is_cpu and t.is_floating_point()}
         dtypes = {tensor.dtype for tensor in parts.values()}
@@ -162,7 +162,7 @@ def _target_of(convert: Convert, model: nn.Module, present: Device | None) -> De
 
 
 def _away_bytes(model: nn.Module, device: Device, *, trained_only: bool = False) -> int:
-    """Of the parameters that take none of the device's memory yet."""
+    """The bytes of the parameters that take none of the device's memory yet."""
     with moving.unseen():
         parts = {id(t): t for t in survey.all_parts(model)}.values()
         return sum(

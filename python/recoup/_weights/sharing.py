@@ -35,7 +35,10 @@ def offering(homes: Collection[Home], written: Collection[Home]) -> Iterator[Non
 
 
 def join(homes: Collection[Home], written: Collection[Home]) -> contextlib.ExitStack | None:
-    """None unless all of the homes are on offer for such a use. Close the result after it."""
+    """Joins a running operator's use of the homes, until the result is closed.
+
+    Returns None unless every home is on offer, and is writable if it is in `written`.
+    """
     with _changed:
         if not all(home in _offered and (_offered[home] or home not in written) for home in homes):
             return None

@@ -94,14 +94,14 @@ def _homes_in(values: Sequence[object]) -> _Found:
 
 
 def copies_of(viewed: Iterable[UntypedStorage]) -> list[object]:
-    """For views that cannot be marked, and that work only for as long as these copies live."""
+    """Device copies for views that cannot be marked. The views work while the copies live."""
     with moving.unseen():
         homes = {home: s for home, s in _homes_in(list(viewed)).items() if not home.is_reachable}
         return [home.copy() or _Copy(storage, home) for home, storage in homes.items()]
 
 
 def _with_room(operands: object, work: Callable[..., T], *args: Any) -> T:
-    """Retries `work` after running out of memory, as the extension does only for the program."""
+    """Retries `work` after running out of memory. The extension retries only the user's code."""
     while True:
         try:
             with moving.unseen():
@@ -124,7 +124,7 @@ class _Copy:
 
     @contextlib.contextmanager
     def writing_back(self, operands: object) -> Iterator[None]:
-        """Compares the bytes, since a write to a home in a file takes RAM."""
+        """Copies home on exit, but only if bytes changed: a write to a mapped file takes RAM."""
         home = self._home
         before = _with_room(operands, self._memory.clone)
         try:
@@ -139,7 +139,7 @@ class _Copy:
 
 
 def _end_copy(storage: UntypedStorage, home: Home, memory: Tensor) -> None:
-    """Another thread may have made the next copy by now."""
+    """Stops using a freed copy, unless another thread has made a newer copy by now."""
     with turns, private.no_torch_function():
         if home.copy_address == storages.address(memory):
             home.show(storage, home.slot_address, 0)
@@ -162,7 +162,7 @@ def _described(name: str) -> tuple[Any, _Use]:
     is_collective = name.startswith(("c10d::", "_c10d_functional::")) and "wait" not in name
     # A copy has to be waited for here, and gloo hangs if a send or a receive is waited for twice.
     overwrites = name == "aten::copy_" or (is_collective and not name.startswith(_POINT_TO_POINT))
-    # Only PyTorch's own schemas are believed.
+    # Only aten's schemas are trusted to say which arguments are written to.
     written = about.written if name.startswith("aten::") else -1
     return about.operator, _Use(written, overwrites, is_collective)
 
@@ -178,8 +178,11 @@ def _kernel(name: str, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> 
 
 
 def _mapped_again(homes: _Found, tensor: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
-    """`model.cpu()` and most ways of saving copy all weights to the host, where there may be no
-    RAM for those that lie on the drive."""
+    """Serves a copy to the CPU by mapping the weight's file again, or returns None.
+
+    `model.cpu()` and most ways of saving copy all weights to the host, which may have no RAM for
+    the weights that lie on the drive.
+    """
     target, home = kwargs.get("device"), next(iter(homes), None)
     if home is None or home.is_reachable or target is None or target.type != "cpu":
         return None
@@ -252,8 +255,11 @@ def _synchronize(devices: Iterable[torch.device]) -> None:
 
 
 class _Method:
-    """Calls `wrapper(method, instance, ...)`. The class still shows the method itself, which a
-    subclass's `__torch_function__` may know by identity."""
+    """Patches a method to call `wrapper(method, instance, ...)`.
+
+    Lookup on the class still gives the original, since a subclass's `__torch_function__` may
+    recognise it by identity.
+    """
 
     def __init__(self, wrapper: Function, plain: Any) -> None:
         @functools.wraps(plain, updated=())
@@ -296,7 +302,10 @@ _lent = threading.local()
 
 
 def _lend(method: Function, memory: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For a method that hands out an address. A slot's is good only for the block that has it."""
+    """Wraps a method such as `data_ptr`.
+
+    Outside the weight's own turn it gives the home's address, since a slot will be reused.
+    """
     if (home := _home_behind(memory)) is None:
         return method(memory, *args, **kwargs)
     with turns:
@@ -321,7 +330,10 @@ def _is_called_for_a_kernel() -> bool:
 
 
 def _export(method: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """The result says on which device the memory is, so only on the CPU can the home stand in."""
+    """Wraps `numpy` and `__dlpack__`.
+
+    Their results say which device the memory is on, so only a CPU weight's home can stand in.
+    """
     if (home := _home_behind(tensor)) is None or tensor.is_cpu:
         return _lend(method, tensor, *args, **kwargs)
     with turns:
@@ -335,14 +347,14 @@ def _export(method: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> A
 
 
 def _write_record(method: Function, writer: object, name: str, data: Any, *args: Any) -> Any:
-    """`torch.save` writes a CPU's storage from its address, while other threads go on."""
+    """Gives `torch.save` the home itself, since another thread's turn may repoint the storage."""
     if (home := _home_behind(data)) is not None:
         data = _on_host(data, home)
     return method(writer, name, data, *args)
 
 
 def _use_storage(method: Function, *args: Any, **kwargs: Any) -> Any:
-    # A slice of a storage keeps its address, which must not be that of a passing copy.
+    # A slice of a storage keeps its address, which must not be that of a temporary copy.
     is_slice = len(args) == 2 and isinstance(args[1], slice)
     return _run(method, args, kwargs, {} if is_slice else _homes_in(args), _Use(written=1))
 
@@ -372,7 +384,10 @@ def _launch(launcher: Function) -> Function:
 
 
 def _set(method: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """`set_` makes a view that inherits nothing. It looks at the address, but reads no values."""
+    """Wraps `set_`, whose view would not inherit the mark.
+
+    `set_` takes the address but reads no data, so even an unreachable home may give it.
+    """
     source = args[0] if args else kwargs.get("source")
     homes = _homes_in([getattr(source, "_untyped_storage", source)])
     if not (homes or moving.is_marked(tensor)):
@@ -387,7 +402,7 @@ def _set(method: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _make_like(method: Function, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """`new` and `new_tensor` tell the device by the highest dispatch key."""
+    """Unmarks the tensor for `new` and `new_tensor`, which infer the device from its top key."""
     if moving.is_marked(tensor):
         with private.no_torch_function():  # A subclass's `detach` may return the tensor itself.
             moving.set_mark(tensor := Tensor.detach(tensor), False)

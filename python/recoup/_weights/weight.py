@@ -29,7 +29,7 @@ class Weight:
         self._family = list({id(t): t for t in (tensor, *relatives)}.values())
         self._versions = self._count_writes()
         own = sum(self.storage in storages_of([t]) for t in self._family)
-        #: Whether other tensors viewed it before it went home, and have yet to be found.
+        #: Whether other tensors viewed the storage before it went home, and are not marked yet.
         self.has_unmarked_views = moving.viewer_count(self.storage) > own
         #: The checksum from its latest turn. None before the first, and once its version has moved.
         self.checksum: int | None = None
@@ -101,7 +101,7 @@ class Weight:
         return None if self.is_written else storage
 
     def keep_hidden_write(self, slot_address: int, checksum: int) -> None:
-        """After `hide`, while the slot still has the bytes that have this checksum."""
+        """After `hide`: saves a write that only `checksum` reveals, while the slot still has it."""
         home = self.home
         if checksum == self.checksum or home_of(self.storage) is not home:
             return
@@ -117,7 +117,7 @@ class Weight:
         self.checksum = checksum
 
     def hide(self) -> None:
-        """After `end_turn`. Points home again, unless it has changed."""
+        """After `end_turn`: saves any write, and points the storage away from the slot."""
         home = self.home
         if home.slot_address and home_of(self.storage) is home:
             if self.is_written:
@@ -137,12 +137,15 @@ class Weight:
             touch.in_slots[self._storage_id] = self.home.turn_thread
 
     def _save_write(self) -> None:
-        """From the slot. A trained weight goes on travelling, and a frozen one is state."""
+        """Saves a write that was made in the slot.
+
+        A trained weight is copied home. A frozen weight stays on the device from now on.
+        """
         if self.home.is_writable and self._has_own_data():
             with contextlib.suppress(RecoupError):  # After a drive's fault it stays in memory.
                 self.home.store(storages.bytes_of(self.storage))
                 self.is_written = False
-        if self.is_written:  # Even if the tensor has other data: an EMA may have kept these.
+        if self.is_written:  # Even if `.data` was replaced, since an EMA may hold the old storage.
             self.come_back()
 
     def _has_own_data(self) -> bool:
@@ -166,7 +169,7 @@ _by_tensor: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictiona
 
 
 class _Data:
-    """In place of `Tensor.data`, whose results have versions of their own and so hide writes."""
+    """Replaces `Tensor.data`, whose result has its own version counter and so would hide writes."""
 
     def __init__(self, plain: Any) -> None:
         self._plain = plain
@@ -201,7 +204,7 @@ def _home_behind(value: object) -> Home | None:
 
 @patches.shared
 def _wrap_tensors(changes: patches.Patches) -> None:
-    """The deep copy of a model that is too large for the GPU needs homes too."""
+    """Patches `.data`, and `deepcopy` so that a copy too large for the GPU gets homes too."""
     plain_copy: Any = nn.Parameter.__deepcopy__
     changes.wrap("torch.Tensor.data", _Data)
 

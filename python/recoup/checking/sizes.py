@@ -33,7 +33,7 @@ def choose_dtype(device: torch.device) -> torch.dtype:
 
 def choose_shape(device: Device, dtype: torch.dtype) -> Shape:
     is_cpu = device.device.type == "cpu"
-    # A step reaches about half the rate of a large product, and should leave a third of the room.
+    # A step runs at about half the rate of a large matmul, and should leave a third of memory free.
     flops = _flops_per_second(device, dtype, 512 if is_cpu else 4096) / 2
     flops *= _MOST_CPU_SECONDS if is_cpu else _MOST_GPU_SECONDS
     room_bytes = device.room().free_bytes * 2 / 3
@@ -47,7 +47,7 @@ def shallow(shape: Shape) -> Shape:
 
 
 def heavy(shape: Shape) -> Shape:
-    """With a clip so short that the weights are far more than all else that a step needs."""
+    """The shape with a clip so short that the weights take most of a step's memory."""
     shape = replace(shape, layers=max(shape.layers, 12), ffn_width=max(shape.ffn_width, 4096))
     tokens = shape.layers * shape.block_weights // (8 * _states_of_a_token(shape))
     side = 2 * math.isqrt(tokens)
@@ -55,19 +55,19 @@ def heavy(shape: Shape) -> Shape:
 
 
 def fully_trained(shape: Shape) -> Shape:
-    """Heavy, but small enough for any card to hold it with its gradients and AdamW's state."""
+    """A `heavy` shape that any GPU can hold with its gradients and AdamW's state."""
     heads, ffn_width = min(shape.heads, 6), min(shape.ffn_width, 4096)
     return heavy(replace(shape, layers=1, heads=heads, ffn_width=ffn_width, lora_rank=0))
 
 
 def _flops(shape: Shape) -> float:
-    """Of a step under full checkpointing."""
+    """The FLOPs of a step under full checkpointing."""
     attention = 4 * shape.tokens**2 * shape.width
     return shape.layers * (4.5 * attention + 3 * 2 * shape.tokens * shape.block_weights)
 
 
 def _states_of_a_token(shape: Shape) -> int:
-    """Under full checkpointing: every block's input, and one block's backward."""
+    """Activation elements per token under full checkpointing: all inputs, one block's backward."""
     return (shape.layers + 36) * shape.width + 4 * shape.ffn_width
 
 

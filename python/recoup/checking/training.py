@@ -27,9 +27,9 @@ full_checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reent
 class Cost:
     #: The most that any step has added, the first included.
     peak_bytes: int
-    #: The same, with the tensors that were there before it.
+    #: The highest peak, including the tensors that were there before the step.
     highest_bytes: int
-    #: Of the last steps, which have warmed up.
+    #: The median time of the last steps, which have warmed up.
     seconds: float
 
 
@@ -95,7 +95,10 @@ class Training:
                     parameter.copy_(value)
 
     def train(self) -> tuple[Cost, list[Tensor]]:
-        """With clipping. Returns the cost with updates, from the second step, and the weights."""
+        """Trains with clipping.
+
+        Returns the cost of the later steps with updates, and the weights.
+        """
         optimizer = torch.optim.AdamW(self._trained, lr=1e-3)
 
         def update() -> None:

@@ -169,7 +169,7 @@ def fine_tuning_trials(
     )
     least = Trial("recoup, in the least memory", budget_bytes=peak_bytes)
     yield _try_fine_tuning(least, training, reference, 4, budget="min", offload_dir=folder)
-    # The defaults take memory by degrees.
+    # The default budget takes more memory gradually, so this trial needs more steps.
     yield _try_fine_tuning(Trial("recoup, with its defaults"), training, reference, 10)
 
 
@@ -194,7 +194,8 @@ def streaming_trials(
     with trial.watching():
         gc.collect()
         before_bytes, held_bytes = device.allocated_bytes(), device.room().held_bytes
-        # A small model is lost in the margin that a total budget leaves for the rest of a process.
+        # A total budget's margin for the rest of the process would dwarf a small model, so that
+        # gets "min".
         budget = held_bytes + budget_bytes if weight_bytes > held_bytes / 4 else "min"
         training = Training(shape, dtype, device, on_host=True)
         settings = {"weights": "stream", "device": device.device, "offload_dir": folder}
@@ -219,7 +220,7 @@ def full_fine_tuning_trials(
         # AdamW's epsilon is 0 in fp16.
         training = Training(shape, torch.float32 if dtype == torch.float16 else dtype, device)
         way = trial.applied(training, **settings) if settings else training.checkpointing()
-        # AdamW would magnify the noise of a fused kernel's backward, until it excused anything.
+        # AdamW would magnify a fused kernel's noise until the tolerance let any error pass.
         with way, sdpa_kernel(SDPBackend.MATH):
             cost, weights = training.train()
         trial.cost = replace(cost, peak_bytes=cost.highest_bytes - before_bytes)

@@ -43,7 +43,7 @@ class Shape:
 
 
 class _Projection(nn.Linear):
-    """With an adapter beside it, if the shape has one."""
+    """A linear layer, with a LoRA adapter if the shape has a rank."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape.width, shape.width)
@@ -123,7 +123,7 @@ class VideoTransformer(nn.Module):
         self.embed_time = _mlp(_TIME_FEATURES, shape.width, 6 * shape.width)
         self.head = nn.Linear(shape.width, CHANNELS * math.prod(_PATCH))
         _prepare(self, shape, dtype)
-        # One at a time, so that no more than one is ever in fp32.
+        # Each block is cast as soon as it is made, so that only one is ever in fp32.
         self.blocks = nn.ModuleList(
             _prepare(Block(shape), shape, dtype) for _ in range(shape.layers)
         )

@@ -1,4 +1,4 @@
-"""Puts a script's models under recoup as they come to light, and says what became of them."""
+"""For `recoup run`: applies recoup to a script's models as they are found, and reports on them."""
 
 from __future__ import annotations
 
@@ -32,14 +32,16 @@ from ._import_hook import after_import
 from ._progress import Progress, numbered, write
 from ._training_events import TrainingEvents
 
-#: These tell of a model before its first forward, all of which then counts against the budget.
+#: These methods reveal a model before its first forward, so that the budget covers all of that
+#: pass.
 _ENABLERS = (
     ("diffusers.models.modeling_utils", "ModelMixin", "enable_gradient_checkpointing"),
     ("transformers.modeling_utils", "PreTrainedModel", "gradient_checkpointing_enable"),
     # Its name since transformers 5.23.
     ("transformers.modeling_utils", "PreTrainedModel", "activation_checkpointing_enable"),
 )
-#: For models that were missed: one for each optimizer, as a generator and its critic have.
+#: Each new optimizer, such as a GAN's second, starts a search for unmanaged models, up to this
+#: many.
 _MOST_SEARCHES = 4
 _NO_CALL = "has made no call of checkpoint"
 _REMEDY = (
@@ -208,7 +210,7 @@ class Adoption:
             self._look_for_missed()
 
     def _after_update(self, optimizer_id: int) -> None:
-        # At its first update, so that nobody learns it only after a day of training.
+        # Searched at an optimizer's first update, so that the user hears of a missed model early.
         if optimizer_id not in self._optimizers and len(self._optimizers) < _MOST_SEARCHES:
             self._optimizers.add(optimizer_id)
             self._look_for_missed()
@@ -248,7 +250,7 @@ class Adoption:
 
 
 def _may_checkpoint_unseen(model: nn.Module, outermost: nn.Module) -> bool:
-    """torch.compile traces a checkpoint, which then is never called, so only flags can tell."""
+    """Whether the model may checkpoint under torch.compile, which traces the call away."""
     modules = list(model.modules())
     flags = [
         value
@@ -274,7 +276,10 @@ def _has_trained(parameter: nn.Parameter) -> bool:
 
 
 def _owners_of_unmanaged_blocks(model: nn.Module) -> list[nn.Module]:
-    """Only the modules that train. Adapters may be kept apart, and only replace a `forward`."""
+    """The modules that own unmanaged blocks in training.
+
+    A block with a replaced `forward` counts too, since its adapters may be kept in another module.
+    """
 
     def trains(block: nn.Module) -> bool:
         is_adapted = block.training and any("forward" in vars(part) for part in block.modules())

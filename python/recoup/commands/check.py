@@ -111,7 +111,8 @@ def _find_device(name: str | None) -> Device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         found = device_for(torch.empty(0, device=name.strip().lower()).device)
-    except (RuntimeError, AssertionError, ImportError) as error:  # Each backend has its own.
+    # Each backend raises a different type.
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise ArgumentError(f"cannot use --device {name!r}: {error}") from error
     if found is None:
         raise ArgumentError(f"cannot use --device {name!r}: it computes nothing.")

@@ -96,7 +96,7 @@ GPUS = {
     "h200": from_data_sheet("H200", 143771, 989, 67, 4800, 64, 128),
     "b200": from_data_sheet("B200", 183359, 2250, 80, 8000, 64, 256),
 }
-#: Words in the names that nvidia-smi prints which tell none of those apart.
+#: Words in nvidia-smi's names that do not tell the GPUs in `GPUS` apart.
 _NOISE = re.compile(
     r"^gpu \d+:|\(uuid.*|nvidia|geforce|rtx|sxm\d?|hbm\de?|blackwell|generation|server|workstation"
     r"|edition"
@@ -128,7 +128,7 @@ def _by_name(text: str) -> Machine | None:
     if not versions or not memory_bytes:
         return next(iter(versions), None)
     for machine in versions:
-        # Part of what a card is sold with is not shown.
+        # nvidia-smi shows a little less memory than the card is sold with.
         if 0.92 * memory_bytes <= machine.memory_bytes <= 1.01 * memory_bytes:
             return machine
     label = f"{re.sub(r' [0-9]+ GB', '', versions[0].name)} with {format_bytes(memory_bytes)}"
@@ -150,12 +150,12 @@ def with_ram(machine: Machine, ram_bytes: int) -> Machine:
 
 
 def ram_bytes_of(machine: Machine) -> int:
-    """Of a GPU's host."""
+    """The RAM of a GPU's host."""
     return int(machine.offload_capacity_bytes / PINNED_SHARE)
 
 
 def home_room_bytes(machine: Machine) -> int:
-    """For trained weights, gradients and state, all of which must be pinned."""
+    """The RAM for trained weights, gradients and state, all of which must be pinned."""
     ram_bytes = ram_bytes_of(machine)
     most_bytes = int(wddm.PINNED_SHARE * ram_bytes) if wddm.is_in_use() else ram_bytes
     return max(min(int(_HOME_SHARE * ram_bytes) - SYSTEM_BYTES, most_bytes), 0)

@@ -75,7 +75,7 @@ class Meter(private.DispatchMode):
         self._now_bytes = self._peak_bytes = 0
         self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
         self._contents = Contents(most_followed_bytes)
-        #: Most meta kernels are slow Python, and every block asks them the same.
+        #: Cached result layouts and FLOPs. Meta kernels are slow Python, and blocks repeat them.
         self._layouts: dict[Hashable, tuple[Layout | list[Layout | None], float]] = {}
 
     @contextlib.contextmanager
@@ -93,7 +93,7 @@ class Meter(private.DispatchMode):
         return self._now_bytes, peak_bytes, peak_bytes
 
     def adopt(self, tensor: Tensor, *, with_contents: bool = True) -> Tensor:
-        """A meta tensor in its place, which is there before the step."""
+        """A meta tensor to stand for `tensor`. Its bytes do not count as added by the step."""
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise ArgumentError("an estimate cannot follow sparse, nested or quantized tensors.")
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
@@ -124,13 +124,15 @@ class Meter(private.DispatchMode):
             if target != META:
                 return operator(*args, **kwargs)
         elif any(not tensor.is_meta and tensor.ndim for tensor in tensors):
-            # The model has made it without naming a device, or the loss has brought it along.
+            # A real tensor among meta ones: the model made it without a device, or the loss holds
+            # it.
             args, kwargs = trees.rebuild(
                 (args, kwargs), Tensor, lambda t: t if t.is_meta or not t.ndim else self.adopt(t)
             )
             tensors = trees.tensors_in((args, kwargs), [])
         is_known = not habits.draws and self._contents.knows(tensors)
-        if not is_known and target is not None:  # The model names the device that it was on.
+        # The model names its real device, which meta replaces.
+        if not is_known and target is not None:
             kwargs = kwargs | {"device": META}
         if not is_known and private.operator_name(operator) == "aten::index":
             args = (args[0], self._contents.without_masks(args[1]))

@@ -27,7 +27,7 @@ from .weights import OPTIMIZERS, Footprint
 #: For a pinned copy. The engine's own first guess.
 _LATENCY_SECONDS = 20e-6
 _ROUNDING_BYTES = 2**10
-#: Of a drive's rate, what values get however busy the weights keep the drive.
+#: The share of a drive's rate that offloaded values get, however much the weights use.
 _LEAST_IDLE_SHARE = 0.1
 #: A column of a trace's calls, beside the planner's: the trained weights that could be streamed.
 TRAINED_BYTES = "trained_bytes"
@@ -40,7 +40,7 @@ _BACKWARD_SHARE = 2 / 3
 
 @dataclass(frozen=True)
 class Training:
-    """All that is not the model or its inputs."""
+    """The settings of a training run, apart from the model and its inputs."""
 
     machine: Machine
     budget: Budget
@@ -91,7 +91,10 @@ class Away(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """Its sizes hold for any machine, budget, `weights` and `trained`; its times do not."""
+    """A traced step.
+
+    Its sizes hold for any machine, budget, `weights` and `trained`, but its times do not.
+    """
 
     step: Profile
     training: Training
@@ -100,14 +103,14 @@ class Trace:
     held_bytes: int
     #: Above the step's start: the gradients, and what the optimizer's step takes.
     after_step_bytes: int
-    #: Of one sample, as the blocks see them, if that can be told.
+    #: The tokens of one sample, as the blocks see them, or None if unknown.
     tokens: int | None
-    #: Set in a placement. All of its weights are away at first, and a plan may let some stay.
+    #: What is in RAM, in a trace from `placements`. A plan may bring some of its weights back.
     away: Away | None = None
 
     @cached_property
     def placements(self) -> list[Trace]:
-        """The step with ever more in RAM, as far as that has room: nothing, the state, and all."""
+        """Variants of the step with more and more in RAM, if it fits: nothing, the state, all."""
         training, everything = self.training, self.everything
         if everything is None:
             return [self]
@@ -175,7 +178,7 @@ class Trace:
         )
 
     def away_under(self, profile: Profile) -> Away:
-        """Without the weights that the plan of one of its profiles lets stay."""
+        """What is in RAM under the profile's plan, which may keep some weights on the device."""
         away = self.away or Away()
         if profile.weights == "keep" or not away.weights_bytes:
             return away._replace(weights_bytes=0)
@@ -196,7 +199,7 @@ class Trace:
             max(crossing_seconds - _BACKWARD_SHARE * step_seconds, 0)
             + _CLIP_PASSES * (held.trained_bytes - away.gradients_bytes) / card_rate
             + _CLIP_CROSSINGS * crossing_seconds
-            # Parts come, are updated and leave all at once, and more comes than leaves.
+            # The parts' transfers and updates overlap, and more is copied in than out.
             + max(sum(away) / link_rate, kernel_seconds)
         )
 
@@ -217,9 +220,10 @@ class Trace:
         return [kept, self._streaming("auto")] if is_planned and has_home else [kept]
 
     def _streaming(self, weights: str, streamed_bytes: int | None = None) -> Profile:
-        """As in training, weights go to a drive unless they fit in the ample part of the RAM.
+        """The profile with streamed weights.
 
-        Trained weights never do, and have their room in RAM already.
+        As in training, frozen weights go to a drive unless they fit in the RAM that is not scarce.
+        Trained weights never go to a drive, and have their room in RAM already.
         """
         profile = self.kept.with_weights(weights)
         training, own_bytes = self.training, profile.weight_bytes
@@ -250,7 +254,10 @@ class Trace:
 
     @cached_property
     def _input_bytes(self) -> int:
-        """Of all calls. Full checkpointing keeps these, so no plan needs more room in tiers."""
+        """The bytes of all calls' inputs.
+
+        Full checkpointing keeps only the inputs, so no plan needs more room than this in the tiers.
+        """
         return sum(self.kept.plan(Policy("full_offload")).tier_bytes)
 
     @cached_property
@@ -261,7 +268,7 @@ class Trace:
         return float(sum(calls["weight_bytes"]) / max(seconds, _LATENCY_SECONDS))
 
     def ram_and_disk_bytes(self, profile: Profile, policy: Policy) -> tuple[int, int]:
-        """What a plan takes of each, with the weights that were given room there beforehand."""
+        """The RAM and the disk that a plan takes, including the room reserved for weights."""
         plan = compare.plan_for(profile, policy, profile.memory.stated(profile.budget))
         taken = {link.name: link.capacity_bytes for link in self.kept.links}
         for link, count in zip(profile.links, plan.tier_bytes, strict=False):
@@ -289,7 +296,7 @@ class Trace:
         return [self._settled(each) for each in self.profiles_for(Policy())]
 
     def _settled(self, profile: Profile) -> Profile:
-        """As "auto" settles on a GPU. Blocks that stay leave their share of the RAM to the rest."""
+        """The profile once budget "auto" has settled on a GPU. Blocks that stay need no RAM."""
         if not self.training.machine.is_gpu:
             return profile
         memory = profile.memory
@@ -368,7 +375,7 @@ def _without_gradients(calls: Table) -> Table:
 
 
 def _with_idle_away(profile: Profile, idle_bytes: int) -> Profile:
-    """The blocks of an expert whose turn it is not take their room in the first tier."""
+    """Moves the idle experts' blocks from the device to the first tier, as far as they fit."""
     links = list(profile.links)
     if links:
         idle_bytes = min(idle_bytes, links[0].capacity_bytes)

@@ -19,7 +19,7 @@ class Outcome:
     label: str
     #: All that the device holds at the peak.
     peak_bytes: int
-    #: The part of that which forward and backward add, with the weights where those are planned.
+    #: The part of the peak that forward and backward add, including weights that are planned.
     step_bytes: int
     #: In host memory, or in whichever tiers there are, with the weights that take room there.
     host_bytes: int
@@ -33,7 +33,10 @@ class Outcome:
 
 
 def policies(profile: Profile, p: float | None = None, n_layer: int | None = None) -> list[Policy]:
-    """With `apply`'s defaults, "fraction" and "block_skip" would only repeat "full"."""
+    """The policies to compare.
+
+    With `apply`'s defaults, "fraction" and "block_skip" would only repeat "full".
+    """
     offloading = OFFLOAD_POLICIES if profile.links else ()
     return [
         Policy("none"),
@@ -147,7 +150,7 @@ def budget_warnings(profile: Profile) -> list[str]:
 
 
 def describe_gain(seconds: float, other_seconds: float) -> str:
-    """Such as "12% less time than", for the other's name to follow."""
+    """A phrase such as "12% less time than", to be followed by the other policy's name."""
     gain = round(100 * (1 - seconds / other_seconds)) if other_seconds > 0 else 0
     return f"{abs(gain)}% {'less' if gain > 0 else 'more'} time than" if gain else "the time of"
 

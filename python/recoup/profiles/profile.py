@@ -53,7 +53,7 @@ class Memory:
     """What turns a total budget, or a "+" budget, into a limit on the step."""
 
     device_bytes: int
-    #: Both at the step's start.
+    #: What is held and what is free at the step's start.
     held_bytes: int
     free_bytes: int
     #: What plans leave unused of a total budget, and then of a "+" budget.
@@ -75,7 +75,7 @@ class Memory:
         return dataclasses.replace(budget, bytes=least_bytes)
 
     def holding(self, added_bytes: int) -> Memory:
-        """With so much more held before the step, or less."""
+        """A copy with `added_bytes` more held before the step. It may be negative."""
         if not added_bytes:
             return self
         usable_bytes = min(self.held_bytes + self.free_bytes, self.device_bytes)
@@ -102,7 +102,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Forecast:
-    """What an estimate knows beyond one step. A run has been through all that already."""
+    """What an estimate predicts beyond one step. A real run's measurements include it already."""
 
     #: Above the step's start: the gradients, and what the optimizer's step takes.
     after_step_bytes: int = 0
@@ -176,10 +176,10 @@ class Profile:
     calls: Table
     #: As `recoup_graph`, with "compute_dtype", and `Origin`'s columns among those of "values".
     graphs: list[dict[str, Any]]
-    #: One of `WEIGHTS`. Under "keep", `memory` holds the calls' "weight_bytes"; else plans do.
+    #: One of `WEIGHTS`. The calls' "weight_bytes" count in `memory` under "keep", else in plans.
     weights: str = "keep"
-    #: Where streamed weights lie already; a link of the same name carries them with its values.
-    #: Without a home, they take room in `links`.
+    #: The tier that holds streamed weights already. If one of `links` has the same name, weights
+    #: and values share that link. Without a home, the weights take room in `links`.
     home: Link | None = None
     forecast: Forecast = Forecast()
 

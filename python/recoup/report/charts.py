@@ -181,7 +181,7 @@ def _svg(axes: Any) -> str:
 
 
 def _envelope(plan: Plan) -> tuple[Any, Any]:
-    """The most memory in each slice of the step, which has more points than a page has pixels."""
+    """The peak in each slice of the step's time, since a plan has more points than pixels."""
     starts, levels = numpy.array(plan.points["from_seconds"]), numpy.array(plan.points["bytes"])
     edges = numpy.linspace(0, plan.seconds, _TIME_BINS)
     highest = levels[numpy.maximum(numpy.searchsorted(starts, edges, "right") - 1, 0)]
@@ -191,7 +191,7 @@ def _envelope(plan: Plan) -> tuple[Any, Any]:
 
 
 def _merged(spans: Iterable[Sequence[float]], seconds: float) -> list[tuple[float, float]]:
-    """Starts and lengths, with gaps that could not be seen closed."""
+    """Each span as a start and a length, merged across gaps too narrow to see."""
     merged: list[list[float]] = []
     for start, end in sorted(span for span in map(tuple, spans) if span[1] > span[0]):
         if merged and start - merged[-1][1] < seconds / (4 * _TIME_BINS):

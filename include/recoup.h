@@ -1,7 +1,8 @@
 /* recoup: keep, recompute or offload each value that backward needs, under a memory budget.
  *
- * A host (a tensor library) tells recoup what each block of its model does, and asks for saved
- * values back. examples/train.c is a whole program; in outline:
+ * The *host* is the tensor library that calls this API, such as PyTorch. It tells recoup what each
+ * block of its model does, and asks for saved values back. examples/train.c is a complete example;
+ * in outline:
  *
  *     recoup_step_begin(client, &start);
  *     for each block:
@@ -14,9 +15,9 @@
  *         recoup_ticket_restore(...); recoup_ticket_drop(...);
  *     recoup_step_end(ledger);
  *
- * The first step runs lean and is measured, and later ones follow a plan. After each, read
- * recoup_client_stats and recoup_client_notice. A step that is given up needs no clean-up beyond
- * ending its open tape and dropping its tickets.
+ * The first step keeps few values and is measured, and later steps follow a plan. After each step,
+ * read recoup_client_stats and recoup_client_notice. A step that is given up needs no clean-up
+ * beyond ending its open tape and dropping its tickets.
  *
  * Values. A value is one version of one storage, so views are the host's business. Values and
  * operations are numbered from 0 on each tape. An in-place write is an input with RECOUP_WRITES and
@@ -24,7 +25,7 @@
  * block's backward has replayed what it needs.
  *
  * Threads. One thread at a time may use a ledger and what belongs to it, a tier, or a profile. It
- * need not always be the same one. Callbacks run on that thread, and must not call back in.
+ * need not always be the same thread. Callbacks run on that thread, and must not call back in.
  *
  * Ownership. What a `_new` function makes is the caller's, until the matching `_free`, which
  * accepts NULL. Other pointers must not be NULL, and are not kept after the call, unless a comment
@@ -47,7 +48,7 @@ extern "C" {
 #define RECOUP_NO_READING INT64_MIN
 
 typedef struct recoup_memory {
-    int64_t now_bytes; /* or RECOUP_NO_READING: nothing is then learnt from this step */
+    int64_t now_bytes; /* or RECOUP_NO_READING: nothing is then learnt from the step */
     int64_t most_bytes, least_bytes; /* bounds on the peak since the previous reading */
 } recoup_memory;
 
@@ -62,10 +63,10 @@ typedef struct recoup_replay {
     void **output_buffers;      /* to be filled with new references; NULL for an opaque output */
 } recoup_replay;
 
-/* A *tensor* is whatever the host passes while recording; recoup only hands it back to `hold`.
- * A *buffer* is a reference that keeps one storage alive. recoup owns each that `hold`, `copy`,
- * `allocate` and `run` give it, until it calls `release`. `call` is recoup_entry's `call`.
- * A callback that fails returns NULL or false. */
+/* A *tensor* is whatever the host passes while recording; recoup only hands it back to `hold`. A
+ * *buffer* is a reference that keeps one storage alive. recoup owns each buffer that `hold`,
+ * `copy`, `allocate` and `run` return, until it calls `release`. `call` is recoup_entry's `call`. A
+ * callback that fails returns NULL or false. */
 typedef struct recoup_host {
     void *context;
     void *(*hold)(void *call, void *tensor); /* a new reference to the tensor's storage */
@@ -77,14 +78,15 @@ typedef struct recoup_host {
     void (*release)(void *buffer);
     /* Repeats one operation, or with RECOUP_RERUN the whole block, to the same bytes. */
     bool (*run)(void *call, const recoup_replay *replay);
-    /* Whether the program itself still holds `value`, apart from `buffer`, which may be NULL. */
+    /* Whether the user's code still holds `value`, apart from `buffer`, which may be NULL. */
     bool (*is_in_use)(void *call, recoup_id value, void *buffer);
     recoup_memory (*read_memory)(void *context);
 
     /* The rest may be NULL. */
 
-    /* Whether it was written to since it was made or last asked about. Without this, a write to a
-     * value after its block has returned goes unseen, and a replay from that value is wrong. */
+    /* Whether the buffer was written to since it was made or last asked about. Without this, a
+     * write to a value after its block has returned goes unseen, and a replay from that value is
+     * wrong. */
     bool (*is_changed)(void *buffer);
     void (*forget)(void *call); /* the call's tape is gone */
     /* The CUDA stream that compute is using. A buffer is taken to belong to the stream that was
@@ -93,16 +95,17 @@ typedef struct recoup_host {
     void *(*stream)(void *context);
     void (*waiting)(void *context, bool begins); /* brackets each wait for a tier */
     bool (*agree)(void *call, bool wish);        /* whether any rank wishes to re-run this block */
-    /* Asked now and then during a long wait for the disk, between the two calls of `waiting`. If
-     * so, that tier's transfers are called off: values stay, and a restore gives RECOUP_HOST. */
+    /* Asked now and then during a long wait for the disk, between the two calls of `waiting`. If it
+     * returns true, that tier's transfers are cancelled: values stay where they are, and a restore
+     * gives RECOUP_HOST. */
     bool (*is_interrupted)(void *context);
     /* Whether the callback that has just failed did so for lack of device memory. If so, the host
      * forgets that failure: recoup sheds what it can, and asks for the same again. */
     bool (*ran_out)(void *context);
     /* Asks for a call of recoup_step_make_room before `now_bytes` passes this; INT64_MAX: never. */
     void (*set_alarm)(void *context, int64_t now_bytes);
-    /* Memory is short, so a call that runs as RECOUP_WAY_KEEP has to go on as a checkpoint. A host
-     * that sets recoup_entry's `can_checkpoint` needs this. */
+    /* Called when memory is short: the host must drop what a RECOUP_WAY_KEEP call has saved, and
+     * re-run the call in backward. Required if the host sets recoup_entry's `can_checkpoint`. */
     void (*drop_saves)(void *call);
 } recoup_host;
 
@@ -113,7 +116,7 @@ typedef struct recoup_ledger recoup_ledger;
 
 typedef struct recoup_device {
     int ordinal;  /* RECOUP_CPU, or a CUDA device */
-    bool untimed; /* take all times from the rates below, as for a device that is only imagined */
+    bool untimed; /* compute all times from the rates below, as for a simulated device */
     double flops_per_second, bytes_per_second; /* until operations have been timed */
     int64_t record_bytes; /* device memory that the host spends on each operation and ticket */
 } recoup_device;
@@ -149,11 +152,11 @@ typedef struct recoup_settings {
 /* The client takes its own references to the ledger and the tiers. */
 RECOUP_API recoup_status recoup_client_new(recoup_ledger *ledger, const recoup_settings *settings,
                                            recoup_client **client);
-/* Its tickets stay valid. */
+/* The client's tickets stay valid. */
 RECOUP_API void recoup_client_free(recoup_client *client);
 RECOUP_API recoup_status recoup_client_set_budget(recoup_client *client, recoup_budget budget);
 
-/* Adds a block after the last, also in mid-step, for one that has only now been found. */
+/* Appends a block. Allowed in mid-step, for a block that the host has only just found. */
 RECOUP_API recoup_status recoup_client_add_block(recoup_client *client);
 
 /* Whether a stated budget has been found to be enough, so that no later step will be refused. */
@@ -161,11 +164,11 @@ RECOUP_API bool recoup_client_budget_is_met(const recoup_client *client);
 
 typedef struct recoup_start {
     int64_t held_bytes;    /* all that the process has on the device now */
-    int64_t free_bytes;    /* what it could add to that */
-    int64_t reserve_bytes; /* room to leave for something that is not there yet */
+    int64_t free_bytes;    /* how much more the process could allocate */
+    int64_t reserve_bytes; /* room for later allocations, such as optimizer state */
     double margin;         /* the share of the rest that plans leave unused */
     bool accumulating;     /* the model's gradients exist already */
-    int64_t input_bytes;   /* the model's, to tell whether a step is smaller than the last */
+    int64_t input_bytes;   /* of the model's inputs, to tell if a step is smaller than the last */
     /* What the training loop may have allocated just before the step, such as inputs and targets.
      * It is taken off a RECOUP_BUDGET_EXTRA budget, up to 4% of that budget. */
     int64_t callers_bytes;
@@ -177,7 +180,7 @@ typedef struct recoup_start {
 /* The bytes above the step's start that a plan may use: 0 for the floor, else at least 1. */
 RECOUP_API int64_t recoup_budget_limit_bytes(recoup_budget budget, const recoup_start *start);
 
-/* The inverse: the budget of that kind that a step needs if it peaks at `peak_bytes`. */
+/* The inverse: the smallest budget of `kind` that allows a peak of `peak_bytes`. */
 RECOUP_API int64_t recoup_budget_floor_bytes(recoup_budget_kind kind, const recoup_start *start,
                                              int64_t peak_bytes);
 
@@ -192,8 +195,8 @@ RECOUP_API recoup_margins recoup_default_margins(void);
 
 /* Begins a step, or joins the one that another client began. Returns RECOUP_OVER_BUDGET, with
  * nothing begun, while a budget that has never been met is below the last step's floor. After such
- * a refusal, or a new budget, a step with smaller inputs is tried, and judged in that one's place.
- */
+ * a refusal, or a new budget, a step with smaller inputs is tried, and the budget is then judged by
+ * that smaller step. */
 RECOUP_API recoup_status recoup_step_begin(recoup_client *client, const recoup_start *start);
 
 /* Whether the client is part of a step whose backward has not begun. */
@@ -202,17 +205,18 @@ RECOUP_API bool recoup_step_has(const recoup_client *client);
 /* Whether any step has begun, and has not ended. */
 RECOUP_API bool recoup_step_is_open(const recoup_ledger *ledger);
 
-/* Whether that step will never get a backward, as its first tickets are gone: then begin another.
- */
+/* Whether the open step will get no further backward, as when its first tickets are gone. The host
+ * should then begin a new step. */
 RECOUP_API bool recoup_step_is_stale(const recoup_ledger *ledger);
 
-/* Optional: the model's forward has returned, so copies made in case it wrote to something go. */
+/* Optional: call it when the model's forward has returned. Frees the spare copies that were kept in
+ * case forward wrote to a block's argument or result. */
 RECOUP_API recoup_status recoup_step_forward_done(recoup_ledger *ledger);
 
-/* Optional, at any time in a step, also in the middle of an operation: the program is about to
+/* Optional, at any time in a step, also in the middle of an operation: the user's code is about to
  * allocate `bytes`, or 0 if that is not known. Sheds what the budget then has no room for. Without
- * this, only what earlier steps did outside the blocks is provided for. Returns whether it is
- * worth calling again in this step. */
+ * this call, recoup leaves room outside the blocks only for what earlier steps allocated there.
+ * Returns whether it is worth calling again in this step. */
 RECOUP_API bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes);
 
 /* Whether the step follows a measured plan that leaves much of its room free. The host may then
@@ -220,7 +224,8 @@ RECOUP_API bool recoup_step_make_room(recoup_ledger *ledger, int64_t bytes);
 RECOUP_API bool recoup_step_has_ample_room(const recoup_ledger *ledger);
 
 /* For a host whose allocation has failed, also in the middle of an operation: frees some of what
- * the step's tapes keep, and returns whether anything went. Try again while it does. */
+ * the step's tapes keep, and returns whether anything was freed. Retry the allocation for as long
+ * as it returns true. */
 RECOUP_API bool recoup_step_shed(recoup_ledger *ledger);
 
 /* Call it when backward has finished. Does nothing outside a step. */
@@ -246,21 +251,21 @@ typedef struct recoup_shortfall {
     int64_t budget_bytes, floor_bytes;
     int64_t held_bytes;            /* the part of the floor that is there before the step */
     int64_t offloaded_floor_bytes; /* with a tier that has room for everything */
-    int64_t peak_bytes;            /* of a step that has passed the budget; 0 in a refusal */
+    int64_t peak_bytes;            /* of a step that exceeded the budget; 0 in a refusal */
     int32_t block;                 /* where the peak is, or RECOUP_NONE */
     bool in_backward;
 } recoup_shortfall;
 
-/* Of the latest RECOUP_OVER_BUDGET or RECOUP_NOTICE_OVER_BUDGET. */
+/* The details of the latest RECOUP_OVER_BUDGET or RECOUP_NOTICE_OVER_BUDGET. */
 RECOUP_API recoup_shortfall recoup_client_shortfall(const recoup_client *client);
 
 typedef enum recoup_notice {
     RECOUP_NOTICE_NONE,
-    RECOUP_NOTICE_OVER_BUDGET, /* a step has passed it, and by more than any before */
+    RECOUP_NOTICE_OVER_BUDGET, /* a step has exceeded the budget, by more than any before */
     RECOUP_NOTICE_TIER_FAILED, /* values stayed on the device; recoup_last_error() says why */
 } recoup_notice;
 
-/* Takes the next thing that the user should be told. A failed tier comes once. */
+/* Takes the next thing that the user should be told. A tier's failure is reported only once. */
 RECOUP_API recoup_notice recoup_client_notice(recoup_client *client);
 
 /* A copy of the profile of the client's latest step, for the caller to free. RECOUP_INVALID before
@@ -268,11 +273,12 @@ RECOUP_API recoup_notice recoup_client_notice(recoup_client *client);
 RECOUP_API recoup_status recoup_client_profile(const recoup_client *client,
                                                recoup_profile **profile);
 
-/* Whether one of that profile's calls is the client's, and not another's in the same step. */
+/* Whether a call in a profile from recoup_client_profile belongs to `client`. Several clients can
+ * share a step. */
 RECOUP_API bool recoup_profile_call_is_of(const recoup_profile *profile, size_t call,
                                           const recoup_client *client);
 
-/* The recoup_exit `structure` of the calls that made one of that profile's graphs. */
+/* The recoup_exit `structure` of the calls that made a graph in such a profile. */
 RECOUP_API uint64_t recoup_profile_structure(const recoup_profile *profile, size_t graph);
 
 /* --- Tapes and tickets ----------------------------------------------------------------------- */
@@ -280,14 +286,14 @@ RECOUP_API uint64_t recoup_profile_structure(const recoup_profile *profile, size
 /* One call of a block. It lives until it has ended and its last ticket is dropped. */
 typedef struct recoup_tape recoup_tape;
 
-/* Where the GPU waits for the host, recording a call can take longer than running it twice. Plans
- * then leave calls to the host, which reports only their arguments, and holds those by
- * recoup_tape_keep so that they can be offloaded. When such a call's backward begins, the host
- * restores one of its arguments, which tells recoup where backward is. */
+/* Where the GPU waits for the CPU, recording a call can take longer than running it twice. Plans
+ * then let calls run without a tape. The host reports only such a call's arguments, and holds them
+ * by recoup_tape_keep so that they can be offloaded. When the call's backward begins, the host
+ * restores one argument, which tells recoup where backward is. */
 typedef enum recoup_way {
     RECOUP_WAY_TAPE,
     RECOUP_WAY_KEEP,       /* the host holds all that the call saves */
-    RECOUP_WAY_CHECKPOINT, /* it holds none of that, and re-runs the call by itself */
+    RECOUP_WAY_CHECKPOINT, /* the host holds no saved value, and re-runs the call itself */
 } recoup_way;
 
 #define RECOUP_MAX_SIZES 12
@@ -297,11 +303,11 @@ typedef struct recoup_entry {
     int32_t block, index; /* as in recoup_call */
     uint64_t key;         /* equal for calls that are likely to do the same on the same shapes */
     bool compiled;
-    bool can_checkpoint;    /* plans may leave this block's calls to the host */
-    recoup_way boldest_way; /* a call planned for a later way than this gets a tape */
-    /* `key` without the shapes, or 0; and the arguments' sizes, in any unit. Where measuring would
-     * keep the GPU waiting, a step borrows the plan of a step of the same kind and no smaller
-     * sizes. */
+    bool can_checkpoint;    /* plans may run this block's calls without a tape */
+    recoup_way boldest_way; /* a call planned for a higher recoup_way gets a tape instead */
+    /* `kind` is `key` without the shapes, or 0. `sizes` are the arguments' sizes, in any unit.
+     * Where measuring would keep the GPU waiting, a step borrows the plan of a step of the same
+     * kind and no smaller sizes. */
     uint64_t kind;
     int64_t sizes[RECOUP_MAX_SIZES];
 } recoup_entry;
@@ -313,27 +319,28 @@ RECOUP_API recoup_status recoup_tape_begin(recoup_client *client, const recoup_e
 /* The way that the plan wants, even if that is beyond the entry's `boldest_way`. */
 RECOUP_API recoup_way recoup_tape_planned_way(const recoup_tape *tape);
 
-/* If not, no operation will be replayed, and the host reports only sources, saves, and writes to
- * values that the tape knows. A value that is new to the tape is a source when it is saved. */
+/* Whether the host must report operations. If not, no operation will be replayed, and the host
+ * reports only sources, saves, and writes to values that the tape knows. A value that is new to the
+ * tape is a source when it is saved. */
 RECOUP_API bool recoup_tape_wants_operations(const recoup_tape *tape);
 
 /* Whether this call may end up being re-run as a whole. */
 RECOUP_API bool recoup_tape_may_rerun(const recoup_tape *tape);
 
-/* Whether it is meant to be, as things stand. If it then ends without RECOUP_RERUNNABLE, all that
- * it saved stays. Where ranks have agreed on a re-run, the host must check that all of them call it
- * off. */
+/* Whether a re-run is planned for this call, as things stand. If the call then ends without
+ * RECOUP_RERUNNABLE, all that it saved is held. Where ranks have agreed on a re-run, the host must
+ * check that every rank cancels it. */
 RECOUP_API bool recoup_tape_expects_rerun(const recoup_tape *tape);
 
-/* A value that no reported operation made. `flags`: RECOUP_ARGUMENT (all of those come first) and
- * RECOUP_SHARED. A value of 0 bytes is kept whenever it is needed. */
+/* A value that no reported operation made. `flags`: RECOUP_ARGUMENT (report all arguments first)
+ * and RECOUP_SHARED. A value of 0 bytes is kept whenever it is needed. */
 RECOUP_API recoup_status recoup_tape_source(recoup_tape *tape, void *tensor, int64_t bytes,
                                             uint32_t flags, recoup_id *value);
 
 typedef enum recoup_access {
     RECOUP_READS,
-    RECOUP_WRITES, /* is about to */
-    RECOUP_WROTE,  /* too late to copy it first */
+    RECOUP_WRITES, /* is about to write */
+    RECOUP_WROTE,  /* has written already, so it is too late to copy the value */
 } recoup_access;
 
 typedef struct recoup_input {
@@ -349,7 +356,7 @@ typedef struct recoup_output {
     recoup_id replaces; /* the input that was written, or RECOUP_NONE (which is not 0) */
     bool opaque;        /* a replay would not give these bytes */
     recoup_id value;    /* set by recoup_tape_after */
-    bool reusable;      /* a re-run can be handed it, and skip the operation: see RECOUP_REUSABLE */
+    bool reusable;      /* a re-run can take it and skip the operation: see RECOUP_REUSABLE */
 } recoup_output;
 
 /* Announces an operation, before it runs; `name` identifies its operator. `*replayable` says
@@ -358,18 +365,21 @@ RECOUP_API recoup_status recoup_tape_before(recoup_tape *tape, uint64_t name, re
                                             const recoup_input *inputs, size_t input_count,
                                             bool *replayable, recoup_id *op);
 
-/* Reports its results: one for each new storage and one for each input that it wrote. */
+/* Reports the operation's outputs: one for each new storage, and one for each input that it wrote
+ * to. */
 RECOUP_API recoup_status recoup_tape_after(recoup_tape *tape, double flops, recoup_output *outputs,
                                            size_t output_count);
 
-/* What the host allocates from here to the next operation is not part of the program. */
+/* What the host allocates from here to the next operation is overhead, and is not measured as the
+ * block's memory. */
 RECOUP_API void recoup_tape_step_aside(recoup_tape *tape);
 
 /* Backward will want `value`. The ticket follows later versions of the same storage. */
 RECOUP_API recoup_status recoup_tape_save(recoup_tape *tape, recoup_id value, void *tensor,
                                           recoup_id *ticket);
 
-/* The same, for the host's own use. The program may still write to the value after the call. */
+/* Like recoup_tape_save, but for the host's own use. The user's code may still write to the value
+ * after the call. */
 RECOUP_API recoup_status recoup_tape_keep(recoup_tape *tape, recoup_id value, void *tensor,
                                           recoup_id *ticket);
 
@@ -379,11 +389,11 @@ typedef struct recoup_exit {
     uint32_t flags;  /* RECOUP_RERUNNABLE, RECOUP_COMMUNICATES */
     bool failed;     /* the block did not finish */
     int32_t witness; /* differs when the block did something else, even with no operation seen */
-    int64_t saved_bytes;  /* any measure of what it saved, which shows that it has grown */
-    uint64_t structure;   /* set: equal for calls that did the same, whatever their sizes */
-    bool rerun;           /* set: backward will re-run the block */
+    int64_t saved_bytes;  /* any measure of what the call saved; used to detect growth */
+    uint64_t structure;   /* output: equal for calls that did the same, whatever their sizes */
+    bool rerun;           /* output: backward will re-run the block */
     bool can_rerun_later; /* the host will keep what a re-run needs, if `may_rerun` asks it to */
-    bool may_rerun;       /* set: backward will re-run it, or might if memory runs short */
+    bool may_rerun;       /* output: backward will re-run it, or may if memory runs short */
 } recoup_exit;
 
 /* Call it even if the block failed. It ends the call, whatever it returns. From here on only

@@ -25,17 +25,17 @@ typedef struct recoup_tier recoup_tier;
  *
  * A value takes whole pages of 4 KiB, and has a checksum (CRC-32C) that every read verifies. A
  * transfer that fails, or whose bytes come back changed, gives RECOUP_IO, and the tier stays
- * usable. Signals go to the program's own threads, and never to the tier's. */
+ * usable. Signals go to the application's threads, and never to the tier's. */
 RECOUP_API recoup_status recoup_disk_tier_new(const char *folder, int device, size_t capacity_bytes,
                                               int ranks, recoup_tier **tier);
 
-/* Host memory, pinned as far as the driver allows, for values of CUDA device `device`. `ranks`
- * processes share the node. Returns RECOUP_DEVICE if there is no driver, or no such device.
+/* A tier in CPU RAM, pinned as far as the driver allows, for values of CUDA device `device`.
+ * `ranks` processes share the node. Returns RECOUP_DEVICE if there is no driver, or no such device.
  *
  * Each call makes the device's primary context current, and restores the caller's. Copies are
- * ordered by events alone. The caller is blocked only to pin the staging buffers, once, when the
- * tier is freed, and after a driver error: that transfer waits for any copy already queued, and
- * then fails with RECOUP_DEVICE. */
+ * ordered by events alone. The caller blocks in only three cases: when the staging buffers are
+ * first pinned, when the tier is freed, and after a driver error. In the last case the transfer
+ * waits for any copy already queued, and then fails with RECOUP_DEVICE. */
 RECOUP_API recoup_status recoup_host_tier_new(int device, size_t capacity_bytes, int ranks,
                                               recoup_tier **tier);
 
@@ -47,7 +47,7 @@ typedef struct recoup_tier_info {
     size_t used_bytes, aside_bytes, pinned_bytes;
     uint64_t written_bytes; /* since the tier was made */
     bool buffered;          /* the file system refused direct I/O */
-    bool staged;            /* the driver refused to pin, so some values take a slower way */
+    bool staged;            /* the driver refused to pin, so some values use staging buffers */
 } recoup_tier_info;
 
 RECOUP_API recoup_tier_info recoup_tier_describe(recoup_tier *tier);
@@ -55,8 +55,8 @@ RECOUP_API recoup_tier_info recoup_tier_describe(recoup_tier *tier);
 /* Call it after each step. A host tier gives back the memory that recent steps have not used. */
 RECOUP_API void recoup_tier_end_step(recoup_tier *tier);
 
-/* Says that others use `bytes` of the capacity, in all. Returns false, with nothing changed, if the
- * values in the tier leave no such room. */
+/* Sets the total `bytes` of the capacity that go to other uses, such as weights. Returns false,
+ * with nothing changed, if the values in the tier leave no such room. */
 RECOUP_API bool recoup_tier_set_aside(recoup_tier *tier, size_t bytes);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-/* recoup._engine: the C library's Python face, and the hot path of recording and replay. */
+/* recoup._engine: the C engine's Python binding, and the hot path of recording and replay. */
 #include "ext/base/binding.h"
 
 #include "base/checksum.h"

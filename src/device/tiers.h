@@ -1,4 +1,4 @@
-/* The tiers of one model, in order of preference. One that fails is left alone for a while. */
+/* The tiers of one model, in order of preference. A tier that fails is skipped for some steps. */
 #ifndef RC_TIERS_H
 #define RC_TIERS_H
 
@@ -15,7 +15,7 @@ typedef struct rc_tiers {
 void rc_tiers_init(rc_tiers *tiers, recoup_tier *const given[RECOUP_MAX_TIERS]);
 void rc_tiers_clear(rc_tiers *tiers);
 
-/* NULL if there is none at `index`, or it has failed lately. */
+/* NULL if there is no tier at `index`, or that tier has failed lately. */
 static inline recoup_tier *rc_tiers_usable(const rc_tiers *tiers, size_t index) {
     return tiers->resting_steps[index] ? NULL : tiers->at[index];
 }

@@ -5,7 +5,7 @@
 
 #include <assert.h>
 
-/* A slab is whole huge pages, and small beside the arena, so that little is pinned in vain. */
+/* A slab is whole huge pages, and small relative to the arena, so that little is pinned in vain. */
 enum { LEAST_SLAB_BYTES = 2 * 1024 * 1024, MOST_SLAB_BYTES = 64 * 1024 * 1024, LEAST_SLABS = 64 };
 
 struct rc_slab {
@@ -17,7 +17,7 @@ struct rc_slab {
     rc_slab *next_leaving;
 };
 
-/* --- On the thread --------------------------------------------------------------------------- */
+/* --- On the pinning thread ------------------------------------------------------------------- */
 
 static void pin(void *argument) {
     rc_slab *slab = argument;
@@ -52,7 +52,7 @@ static void unmap(void *argument) {
     rc_os_free(slab->data, slab->bytes);
 }
 
-/* --- On the caller's ------------------------------------------------------------------------- */
+/* --- On the caller's thread ------------------------------------------------------------------ */
 
 recoup_status rc_arena_init(rc_arena *arena, const rc_cuda *cuda, const rc_staging *stagings,
                             size_t limit_bytes) {

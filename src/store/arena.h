@@ -1,6 +1,7 @@
-/* The host tier's memory, in slabs. A slab begins as ordinary memory, so taking room never waits.
- * A thread pins it after its first use, when its pages exist and pinning holds the driver's lock
- * only briefly. The same thread unpins and unmaps, once the copies queued until then have run. */
+/* The host tier's memory, in slabs. A slab begins as ordinary memory, so taking room never waits. A
+ * background thread pins the slab after its first use, when its pages exist and pinning holds the
+ * driver's lock only briefly. The same thread unpins and unmaps, once the copies queued until then
+ * have run. */
 #ifndef RC_ARENA_H
 #define RC_ARENA_H
 
@@ -18,7 +19,7 @@ typedef struct rc_arena {
     RC_LIST(rc_slab *) slabs; /* slab i begins at offset i * slab_bytes */
     size_t offered_count;     /* the first slabs, which the thread has been asked to pin */
     size_t pinnable_count;    /* lowered once the driver has refused */
-    rc_slab *leaving;         /* those that the thread is to unmap, or has */
+    rc_slab *leaving;         /* slabs that the thread will unmap, or has unmapped */
     rc_worker *pinner;
     atomic_size_t pinned_bytes;
     atomic_bool is_refused;
@@ -35,7 +36,7 @@ typedef struct rc_stretch {
 recoup_status rc_arena_init(rc_arena *arena, const rc_cuda *cuda, const rc_staging *stagings,
                             size_t limit_bytes);
 
-/* Waits for the thread and the copies. Accepts one that is all zero or failed to start. */
+/* Waits for the thread and the copies. Accepts an arena that is all zero or failed to start. */
 void rc_arena_clear(rc_arena *arena);
 
 /* Returns RECOUP_FULL if the system has no more memory to map. */
@@ -49,7 +50,7 @@ rc_stretch rc_arena_stretch(const rc_arena *arena, rc_extent extent);
  * pinned slabs are unpinned instead, since a data loader that cannot pin raises an error. */
 void rc_arena_pin(rc_arena *arena);
 
-/* Where the last room that is taken ends. */
+/* The offset at which the last taken extent ends. */
 size_t rc_arena_end(const rc_arena *arena);
 size_t rc_arena_mapped_bytes(const rc_arena *arena);
 

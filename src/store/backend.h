@@ -1,5 +1,6 @@
 /* What a kind of tier provides. tier.c checks arguments, the order of calls and the capacity, and
- * keeps a forked child away, so a backend sees only valid calls from the process that made it. */
+ * refuses calls from a forked child, so a backend sees only valid calls from the process that made
+ * it. */
 #ifndef RC_BACKEND_H
 #define RC_BACKEND_H
 
@@ -23,15 +24,15 @@ typedef struct rc_backend {
     /* As in tier.h. Both are NULL where settling does not make the caller wait. */
     bool (*await_briefly)(recoup_tier *tier, rc_parcel *parcel);
     void (*call_off)(recoup_tier *tier);
-    /* Takes back what the parcel holds, however far its put came. */
+    /* Frees what the parcel holds, even if its put failed partway. */
     void (*discard)(recoup_tier *tier, rc_parcel *parcel);
-    /* Brings the tier's gauges, and what else it reports, up to date, without waiting. */
+    /* Updates the tier's measured speeds (`gauges`) and other statistics, without waiting. */
     void (*refresh)(recoup_tier *tier);
     /* Both are NULL where unused room costs nothing. `shrink` gives back what lies beyond `bytes`,
      * or returns false if some of that is in use. */
     void (*end_step)(recoup_tier *tier);
     bool (*shrink)(recoup_tier *tier, size_t bytes);
-    /* Frees a tier without parcels, however far its construction came. */
+    /* Frees a tier without parcels, even if its construction failed partway. */
     void (*destroy)(recoup_tier *tier);
 } rc_backend;
 
@@ -42,8 +43,8 @@ struct recoup_tier {
     int process;
     size_t granule_bytes; /* a parcel takes up a multiple of this */
     size_t capacity_bytes, used_bytes;
-    size_t aside_bytes;  /* of the capacity, which others use */
-    size_t scarce_bytes; /* the top of the capacity, if the user has not chosen that */
+    size_t aside_bytes;  /* of the capacity, for other uses such as weights */
+    size_t scarce_bytes; /* see recoup_link */
     size_t pinned_bytes;
     uint64_t written_bytes;
     bool buffered, staged;
@@ -67,10 +68,10 @@ static inline size_t rc_round_up(size_t bytes, size_t unit) {
     return rc_round_down(bytes + unit - 1, unit);
 }
 
-/* Large copies go in pieces. So that a piece of a file is whole pages, they are counted from the
- * start of the first page, which may be `lead_bytes` before the first byte that is wanted. */
+/* Large copies go in pieces. Pieces are counted from the start of the first page, so that a piece
+ * of a file is whole pages. That start is `lead_bytes` before the first wanted byte. */
 typedef struct rc_piece {
-    size_t at;                /* where the piece begins, counted in that way */
+    size_t at;                /* where the piece begins, from the start of the first page */
     size_t skip_bytes, bytes; /* the part of it that is wanted */
     size_t start;             /* how many wanted bytes come before that part */
 } rc_piece;

@@ -6,7 +6,7 @@
 
 typedef struct mark {
     double seconds; /* on the CPU */
-    rc_event event; /* on CUDA; kept beyond `count` for the marks after a reset */
+    rc_event event; /* on CUDA; kept after a reset, so that later marks reuse it */
 } mark;
 
 struct rc_clock {

@@ -1,5 +1,5 @@
-/* The disk tier: one file, and one lane for each direction. A lane touches only its parcel and the
- * file; all accounts are kept by the caller's thread. */
+/* The disk tier: one file, and one lane (a thread, see lane.h) for each direction. A lane touches
+ * only its parcel and the file; the caller's thread does all the bookkeeping. */
 #include "base/checksum.h"
 #include "store/file.h"
 #include "store/lane.h"
@@ -9,7 +9,8 @@
 /* Also the size of the pieces that are checksummed, so that both ways of reading agree. */
 enum { BOUNCE_BYTES = 1024 * 1024 };
 
-/* A smaller value is all tail: copying it costs little, and it may come back at any address. */
+/* A smaller value goes wholly through the bounce buffer: copying it costs little, and it can then
+ * come back at any address. */
 enum { LEAST_BODY_BYTES = 256 * 1024 };
 
 typedef struct disk_tier {
@@ -31,10 +32,10 @@ typedef struct disk_parcel {
 
 /* --- On a lane, for the CPU ------------------------------------------------------------------ */
 
-/* Large values are not copied. Direct I/O moves whole pages, and a span starts anywhere. So the
- * whole pages inside it, its body, are filed first. The head and the tail follow, put together in a
- * bounce buffer. If a value comes back to another offset within a page, its body passes through
- * that buffer too. */
+/* Large values are written without a copy in RAM. Direct I/O moves whole pages, but a span starts
+ * anywhere. So the whole pages inside the span, its *body*, are written first. The *head* and
+ * *tail* around the body follow, joined in a page-aligned bounce buffer. If a value comes back to
+ * another offset within a page, its body passes through that buffer too. */
 
 static size_t bytes_to_next_page(const void *address) {
     return (RC_PAGE_BYTES - ((uintptr_t)address % RC_PAGE_BYTES)) % RC_PAGE_BYTES;
@@ -51,7 +52,8 @@ static recoup_status move_pages(disk_parcel *value, size_t skip_bytes, rc_part b
     rc_direction direction = value->parcel.direction;
     if (direction == RC_IN)
         RC_TRY(rc_file_move(value->file, RC_IN, &value->extents, skip_bytes, body, edges));
-    /* On the way out before the write, while the value may still be in the processor's cache. */
+    /* An outgoing value is checksummed before the write, while the value may still be in the
+     * processor's cache. */
     chain_checksum(&value->checksum, body);
     chain_checksum(&value->checksum, edges);
     if (direction == RC_IN) return RECOUP_OK;
@@ -146,7 +148,8 @@ static void disk_refresh(recoup_tier *tier) {
     disk_tier *disk = (disk_tier *)tier;
     size_t limit_bytes = disk->file->limit_bytes;
     tier->capacity_bytes = RC_MIN(tier->capacity_bytes, limit_bytes);
-    /* Weights on a GPU's drive keep it busy, and unlike values they do not wear it. */
+    /* On a GPU, weights streamed from this drive keep it busy, and unlike values they do not wear
+     * it out. So if the drive has weights, all its room for values counts as scarce. */
     if (disk->lanes->is_cuda) tier->scarce_bytes = tier->aside_bytes ? tier->capacity_bytes : 0;
     tier->buffered = disk->file->mode == RC_FILE_BUFFERED;
 }

@@ -66,10 +66,11 @@ typedef struct rc_cuda {
 
 recoup_status rc_cuda_open(rc_cuda *cuda, int ordinal);
 
-/* Accepts one that is all zero or failed to open. */
+/* Accepts an rc_cuda that is all zero or failed to open. */
 void rc_cuda_close(rc_cuda *cuda);
 
-/* False where the system gives the device no budget. The first makes no context. */
+/* Both return false where the operating system gives the device no memory budget.
+ * rc_cuda_video_memory creates no CUDA context. */
 bool rc_cuda_video_memory(int ordinal, rc_video_memory *memory);
 bool rc_cuda_read_video_memory(const rc_cuda *cuda, rc_video_memory *memory);
 
@@ -85,22 +86,22 @@ static inline recoup_status rc_cuda_leave_with(const rc_cuda *cuda, recoup_statu
     return status;
 }
 
-/* Enters on a thread of the library's own. Otherwise its waiting and pinning would break a CUDA
- * graph that the program is capturing meanwhile. */
+/* Like rc_cuda_enter, for recoup's own threads. Relaxes the stream capture mode, or their waiting
+ * and pinning would break a CUDA graph that the user's code is capturing. */
 recoup_status rc_cuda_enter_aside(const rc_cuda *cuda);
 
-/* Enters in order to free things. Returns false, without noting an error, if it cannot. */
+/* Like rc_cuda_enter, for clean-up. Returns false, without noting an error, if it cannot. */
 bool rc_cuda_try_enter(const rc_cuda *cuda);
 
 /* Makes a call, and turns its failure into RECOUP_DEVICE. */
 #define RC_CUDA(cuda, name, ...) rc_cuda_check((cuda), #name, (cuda)->name(__VA_ARGS__))
 recoup_status rc_cuda_check(const rc_cuda *cuda, const char *name, rc_result result);
 
-/* Blocks until the work queued on `stream` so far has run. If that fails twice, the context is
- * dead and runs nothing at all. Needs no current context, and leaves the noted error alone. */
+/* Blocks until the work queued on `stream` so far has run. If that fails twice, the context is dead
+ * and runs nothing at all. Needs no current context, and leaves recoup_last_error() unchanged. */
 void rc_cuda_drain(const rc_cuda *cuda, rc_stream stream);
 
-/* Accepts NULL, and enters by itself. */
+/* Accepts NULL, and makes the context current by itself. */
 void rc_cuda_free_event_outside(const rc_cuda *cuda, rc_event event);
 
 /* The rest need the context to be current. */
@@ -112,14 +113,15 @@ typedef enum rc_event_use {
     RC_TO_SLEEP_ON = RC_CU_EVENT_DISABLE_TIMING | RC_CU_EVENT_BLOCKING_SYNC,
 } rc_event_use;
 
-/* Makes the event if need be. So one that exists has been recorded, and can be waited for. */
+/* Records `*event`, creating it if it is NULL. So an event that exists has been recorded, and can
+ * be waited for. */
 recoup_status rc_cuda_record(const rc_cuda *cuda, rc_event *event, rc_event_use use,
                              rc_stream stream);
 
 /* Accepts NULL. */
 void rc_cuda_free_event(const rc_cuda *cuda, rc_event event);
 
-/* Has `stream` wait for the work queued on `other` so far. `*event` is free again at once. */
+/* Makes `stream` wait for the work queued on `other` so far. `*event` can be reused at once. */
 recoup_status rc_cuda_follow(const rc_cuda *cuda, rc_stream stream, rc_stream other,
                              rc_event *event);
 

@@ -1,14 +1,14 @@
 /* On the CPU the lane reads straight into the slot. On CUDA it queues a pinned home's copy at once,
- * and stages any other.
+ * and copies any other home through the staging buffers.
  *
- * The host runs far ahead of the device. All order there comes from three waits:
+ * The CPU runs far ahead of the device. All ordering on the device comes from three waits:
  *
  *   1. the copy waits for `released`: the kernels that read the slot's last group;
  *   2. and, like any trip, for whatever used the memory before it became the slot's;
  *   3. the stream that takes the group waits for `filled`. */
 #include "store/fetch.h"
 
-/* --- On the lane ----------------------------------------------------------------------------- */
+/* --- On the lane -----------------------------------------------------------------------------
 
 /* How far the copies of a group have come. */
 typedef struct progress {
@@ -45,7 +45,8 @@ static recoup_status read_piece(progress *done, rc_piece piece, char *pages) {
     return rc_home_read(done->home, piece, pages, &done->checksum);
 }
 
-/* The pinned homes keep pace with the others, so that they cross the link while a piece is read. */
+/* Copies of pinned homes are queued in proportion to the bytes read from the other homes, so that
+ * the link is busy while a piece is read. */
 static recoup_status stage_piece(void *context, rc_piece piece, char *buffer) {
     progress *done = context;
     const recoup_group *group = done->fetch->group;

@@ -12,7 +12,7 @@ typedef struct rc_member {
 
 struct recoup_group {
     rc_turn turn;             /* first, so that it can be cast to its group */
-    size_t turns_in_a_row[2]; /* that the group had last time, by recoup_direction */
+    size_t turns_in_a_row[2]; /* consecutive takes in the last pass, by recoup_direction */
     recoup_window *window;
     size_t room_bytes, weight_bytes, unpinned_bytes;
     uint64_t fetched_bytes;
@@ -29,8 +29,8 @@ typedef struct rc_fetch {
     rc_event released, filled;
 } rc_fetch;
 
-/* The copy follows the work queued on `stream`, and that before the last rc_fetch_release. On CUDA
- * the trip is over once the last copy has been queued. */
+/* The copy waits for the work queued on `stream`, and for the work queued before the last
+ * rc_fetch_release. On CUDA the trip is over once the last copy has been queued. */
 recoup_status rc_fetch_start(rc_fetch *fetch, rc_lane *lane, const recoup_group *group,
                              char *memory, void *stream);
 

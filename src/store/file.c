@@ -108,7 +108,7 @@ recoup_status rc_file_take(rc_file *file, size_t bytes, bool is_writable, rc_ext
     return fail_to_write(file, error);
 }
 
-/* A forked child has closed the file, and so cannot take the room from its parent. */
+/* A forked child has closed the file, so this cannot free disk space that its parent still uses. */
 void rc_file_give(rc_file *file, rc_extent extent) {
     rc_os_give_back(&file->handle, extent.offset, extent.bytes);
     rc_mutex_lock(&file->space_lock);

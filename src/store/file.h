@@ -10,13 +10,13 @@
 
 typedef enum rc_file_mode {
     RC_FILE_DIRECT,   /* bypasses the page cache, and moves whole pages */
-    RC_FILE_BUFFERED, /* the same, where direct I/O is refused: the cache is emptied at once */
+    RC_FILE_BUFFERED, /* if direct I/O is refused: whole pages, and the cache is emptied at once */
     /* For a checkpoint, whose cached pages other ranks and later runs share, and for writable
-     * homes, whose mappings reads must see. */
+     * homes, where a read must see what was written through the mapping. */
     RC_FILE_CACHED,
 } rc_file_mode;
 
-/* recoup/weights.h has the functions that make and free one. */
+/* recoup/weights.h has the functions that make and free a file. */
 typedef struct recoup_weight_file {
     atomic_size_t references;
     rc_os_file handle;
@@ -24,13 +24,14 @@ typedef struct recoup_weight_file {
     char title[RC_MESSAGE_BYTES]; /* for messages */
     _Atomic rc_file_mode mode;
     size_t available_bytes;    /* on its file system, when it was made */
-    atomic_size_t limit_bytes; /* at which it could grow no further; SIZE_MAX until that happens */
+    atomic_size_t limit_bytes; /* the size at which the drive was full; SIZE_MAX until then */
     atomic_bool is_halted;     /* moving stops before the next system call, with RECOUP_HOST */
     rc_space space;
     rc_mutex space_lock; /* for homes, which may be freed on any thread */
 } rc_file;
 
-/* Takes room for a home, in one range. For a writable home it is reserved on the drive too. */
+/* Takes room for a home, in one range. For a writable home the room is reserved on the drive
+ * too. */
 recoup_status rc_file_take(rc_file *file, size_t bytes, bool is_writable, rc_extent *extent);
 void rc_file_give(rc_file *file, rc_extent extent);
 

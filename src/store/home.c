@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-/* A CPU kernel may choose its path, and so its rounding, by an operand's place within this. */
+/* A CPU kernel may choose its path, and so its rounding, by an operand's address modulo this. */
 enum { ALIGNMENT_BYTES = 64 };
 
 static recoup_status new_home(rc_home_kind kind, size_t bytes, recoup_home **home) {
@@ -34,7 +34,8 @@ static size_t padded_bytes(const recoup_home *home) {
 void recoup_home_free(recoup_home *home) {
     if (!home || atomic_fetch_sub(&home->references, 1) != 1) return;
     if (home->file) rc_os_unmap(pages_of(home), padded_bytes(home));
-    /* Only a writable home gives its room back. recoup_home_copy may have mapped any other's. */
+    /* Only a writable home gives its room back. recoup_home_copy may have mapped any other home's
+     * room a second time. */
     if (home->file && home->kind == RC_HOME_WRITABLE) rc_file_give(home->file, home->extent);
     if (rc_cuda_try_enter(&home->cuda)) {
         rc_unpin(&home->cuda, RC_PIN_HOME, home->data);
@@ -68,7 +69,8 @@ recoup_status recoup_home_pin(int device, size_t bytes, recoup_home **home) {
 
 /* --- Pages of a private mapping -------------------------------------------------------------- */
 
-/* A write through any alias shows in the pages, also one that a tensor library does not count. */
+/* Counts the read and written pages of a mapping. The page tables show every write, even one that
+ * bumps no tensor's version counter. */
 typedef struct census {
     char *mapping;
     char *copy; /* gets the written pages, unless it is NULL */
@@ -132,7 +134,7 @@ recoup_status rc_home_read(recoup_home *home, rc_piece piece, char *pages, uint6
     return RECOUP_OK;
 }
 
-/* Makes `file` the home's. A mapping that it has already is replaced in one step, or not at all. */
+/* Maps the home from `file`. An existing mapping is replaced atomically, or not at all. */
 static recoup_status map(recoup_home *home, rc_file *file, rc_extent extent) {
     char *pages = home->data ? pages_of(home) : NULL;
     bool is_shared = home->kind == RC_HOME_WRITABLE;
@@ -164,7 +166,8 @@ recoup_status recoup_home_copy(const recoup_home *home, recoup_home **copy) {
     return RECOUP_OK;
 }
 
-/* `filed` is not mapped yet. The source is about to go, so what was written is read back. */
+/* `filed` is not mapped yet. The source is about to be freed, so what was written is read back and
+ * checked. */
 static recoup_status write_and_check(recoup_home *source, recoup_home *filed, char *pages) {
     uint64_t checksum = 0;
     for (size_t i = 0; i < rc_home_piece_count(filed); i++) {

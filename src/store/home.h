@@ -21,10 +21,10 @@ struct recoup_home {
     rc_cuda cuda; /* that pinned it */
 
     rc_file *file;
-    rc_extent extent;  /* its whole pages there */
+    rc_extent extent;  /* the home's whole pages in `file` */
     size_t lead_bytes; /* of the first page, before the weight; 0 without a file */
     uint64_t checksum; /* of the file's bytes, whatever has been written to the mapping */
-    bool has_checksum; /* a checkpoint's is known once it has been read */
+    bool has_checksum; /* for a home in a checkpoint, false until its first read */
 };
 
 static inline size_t rc_home_piece_count(const recoup_home *home) {
@@ -35,12 +35,12 @@ static inline rc_piece rc_home_piece(const recoup_home *home, size_t index) {
     return rc_piece_of(home->lead_bytes, home->bytes, RC_LANE_PIECE_BYTES, index);
 }
 
-/* Copies a piece to `pages`, which starts a page if the home is in a file. Read the pieces in
- * order, with the same `checksum`: the last fails if the file has changed. */
+/* Copies a piece to `pages`, which must be page-aligned if the home is in a file. Read the pieces
+ * in order, with the same `checksum`: the last read fails if the file has changed. */
 recoup_status rc_home_read(recoup_home *home, rc_piece piece, char *pages, uint64_t *checksum);
 
 /* Updates a copy of a privately mapped home with what has been written to the home since. The copy
- * has whole pages, and the same place within them. */
+ * has whole pages, and the same offset within its first page as the home. */
 void rc_home_refresh(const recoup_home *home, char *copy);
 
 #endif

@@ -1,6 +1,7 @@
-/* The host tier: an arena, and one copy stream for each direction. What is not pinned is staged.
+/* The host tier: an arena, and one copy stream for each direction. Memory that is not pinned is
+ * copied through staging buffers.
  *
- * The host runs far ahead of the device, so a settled transfer may not even have begun. All order
+ * The CPU runs far ahead of the device, so a settled transfer may not even have begun. All ordering
  * comes from four waits of one stream for another:
  *
  *   1. a copy waits for the work that was queued on its span's stream;
@@ -8,8 +9,8 @@
  *   3. a get waits for its parcel's put;
  *   4. a put waits for the gets of freed parcels, whose memory it may reuse.
  *
- * With one compute stream the last two follow from the first two, and so delay nothing. A wait
- * refers to the record that its event held when it was queued, so events are reused at once. */
+ * With one compute stream the last two follow from the first two, and so delay nothing. A wait uses
+ * its event as recorded when the wait was queued, so events can be reused at once. */
 #include "base/error.h"
 #include "store/arena.h"
 #include "store/host_memory.h"
@@ -17,7 +18,7 @@
 /* Copies between addresses that are this aligned run at full speed. */
 enum { GRANULE_BYTES = 256 };
 
-/* Memory is given back once it has gone unused for this many steps. Clip shapes alternate, and a
+/* Memory is given back once it has gone unused for this many steps. Input shapes alternate, and a
  * step that has to take memory anew is slower. */
 enum { REMEMBERED_STEPS = 32 };
 
@@ -57,7 +58,7 @@ typedef struct host_tier {
     bool fence_is_new; /* no put has waited for it yet */
 } host_tier;
 
-/* Leaves `*event` NULL if there is no spare one, so that recording makes it. */
+/* Leaves `*event` NULL if there is no spare event, so that rc_cuda_record creates it. */
 static recoup_status take_event(host_tier *host, rc_event *event) {
     if (host->spare_events.count) {
         *event = host->spare_events.at[--host->spare_events.count];
@@ -119,7 +120,8 @@ static recoup_status queue_copy(host_tier *host, host_parcel *parcel) {
     rc_stopwatch *watch = &host->watches[direction];
     RC_TRY(rc_cuda_follow(cuda, stream, parcel->parcel.span.stream, &host->span_ready));
 
-    /* Plans are for later steps, so staging that will have ended by then is not timed. */
+    /* Plans are for later steps, when this memory will be pinned. So a staged copy is timed as a
+     * whole only if the driver has refused to pin. */
     bool is_typical = atomic_load(&host->arena.is_refused) || is_pinned(host, parcel);
     bool is_timed = is_typical && is_worth_timing(host, &parcel->parcel);
     if (is_timed || !is_typical) rc_stopwatch_read(watch, cuda, &host->tier.gauges[direction]);
@@ -178,7 +180,7 @@ static recoup_status host_settle(recoup_tier *tier, rc_parcel *base, void *strea
     rc_event copied = ((host_parcel *)base)->copied;
     recoup_status status =
         RC_IN_CONTEXT(&host->cuda, RC_CUDA(&host->cuda, cuStreamWaitEvent, stream, copied, 0));
-    /* The stream could not be made to wait, so the host must. */
+    /* The stream could not be made to wait, so this thread waits instead. */
     if (status != RECOUP_OK) rc_cuda_drain(&host->cuda, host->stagings[base->direction].stream);
     return status;
 }
@@ -207,14 +209,15 @@ static void host_refresh(recoup_tier *tier) {
     rc_cuda_leave(&host->cuda);
 }
 
-/* The other ranks are taken to hold as much as this one. */
+/* The other ranks are taken to hold as much as this rank. */
 static size_t fair_share_bytes(size_t own_bytes, int ranks) {
     return (size_t)((double)own_bytes +
                     rc_spare_ram_bytes(RC_VALUES_SHARE, own_bytes * (size_t)ranks, ranks));
 }
 
-/* Data loaders and optimizers take their RAM after the tier is made. What is in use stays, and a
- * small change is ignored, since plans rest on the capacity. */
+/* Data loaders and optimizers take their RAM after the tier is made. So the capacity shrinks with
+ * the free RAM, but never below what is in use, and a small change is ignored, since plans depend
+ * on the capacity. */
 static void follow_free_ram(host_tier *host) {
     recoup_tier *tier = &host->tier;
     size_t own_bytes = tier->aside_bytes + rc_arena_mapped_bytes(&host->arena);

@@ -18,7 +18,7 @@ double rc_spare_ram_bytes(double share, size_t held_bytes, int ranks) {
     return ((share * ((double)rc_free_ram_bytes() + held)) - held) / ranks;
 }
 
-/* On Windows it is not safe to go on until the driver refuses. */
+/* On Windows it is not safe to keep pinning until the driver refuses. */
 static bool is_within_budget(const rc_cuda *cuda, size_t bytes) {
     rc_video_memory memory;
     return !rc_cuda_read_video_memory(cuda, &memory) || !memory.in_ram.budget_bytes ||

@@ -1,4 +1,4 @@
-/* The host's RAM: how much of it recoup may take, and how it is pinned. */
+/* The CPU's RAM: how much of it recoup may take, and how it is pinned. */
 #ifndef RC_HOST_MEMORY_H
 #define RC_HOST_MEMORY_H
 
@@ -10,7 +10,7 @@
 #define RC_HOMES_SHARE 0.875
 #define RC_PINNING_SHARE 0.9 /* of what Windows lets a process pin */
 
-/* What the system says, unless RECOUP_FREE_RAM_BYTES states it. */
+/* The system's free RAM, unless the environment variable RECOUP_FREE_RAM_BYTES overrides it. */
 size_t rc_free_ram_bytes(void);
 
 /* How much more each of `ranks` processes may take, so that together with `held_bytes` they stay
@@ -18,8 +18,8 @@ size_t rc_free_ram_bytes(void);
 double rc_spare_ram_bytes(double share, size_t held_bytes, int ranks);
 
 typedef enum rc_pinning {
-    RC_PIN_BUFFERS,  /* may exceed Windows' share, since all that is not pinned depends on them */
-    RC_PIN_HOME,     /* kernels can use it at the host's address */
+    RC_PIN_BUFFERS,  /* staging buffers; may exceed Windows' share, as unpinned copies need them */
+    RC_PIN_HOME,     /* kernels can use it at its CPU address */
     RC_PIN_IN_PLACE, /* the caller's pages at `*data`; on Windows, kernels cannot use them */
 } rc_pinning;
 

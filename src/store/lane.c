@@ -11,7 +11,7 @@ static recoup_status carry_timed(rc_trip *trip) {
     double start_cpu_seconds = rc_thread_seconds();
     RC_TRY(trip->carry(trip->context));
     trip->seconds = rc_now_seconds() - start_seconds;
-    /* Only on the CPU does the lane take its time from compute. */
+    /* Only when training on the CPU does the lane compete with compute for CPU time. */
     trip->cpu_seconds = trip->lane->is_cuda ? 0 : rc_thread_seconds() - start_cpu_seconds;
     return RECOUP_OK;
 }

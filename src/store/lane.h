@@ -1,6 +1,7 @@
-/* A thread that carries bytes between a device and files or homes, one trip after another. The disk
- * tier has a lane for each direction, and a window has one for its weights. On CUDA it is the lane
- * that waits for the device, asleep; the caller only records an event. */
+/* A *lane* is a thread that copies bytes between a device and files or homes, one transfer (a
+ * *trip*) after another. The disk tier has a lane for each direction, and a window has a lane for
+ * its weights. On CUDA it is the lane that waits for the device, asleep; the caller only records an
+ * event. */
 #ifndef RC_LANE_H
 #define RC_LANE_H
 
@@ -36,23 +37,26 @@ typedef struct rc_trip {
     char *message; /* of a failure, if there was memory for it */
 } rc_trip;
 
-/* `lane` is all zero, and stays in place. It keeps `*gauge` up to date, from a cautious guess. */
+/* `lane` is all zero, and stays in place. The lane keeps its measured speed in `*gauge`, which
+ * starts as a cautious guess. */
 recoup_status rc_lane_open(rc_lane *lane, const char *name, int device, rc_gauge *gauge);
 
-/* Accepts one that is all zero or failed to open. */
+/* Accepts a lane that is all zero or failed to open. */
 void rc_lane_close(rc_lane *lane);
 
 /* The trip follows the work queued on `stream` so far. A failure leaves nothing started. */
 recoup_status rc_trip_start(rc_trip *trip, rc_lane *lane, void *stream);
 
-/* Waits for a small part of a second at most. Returns whether awaiting would no longer wait. */
+/* Waits for a small part of a second at most. Returns whether rc_trip_await would now return at
+ * once. */
 bool rc_trip_await_briefly(rc_trip *trip);
 
-/* Both wait until `carry` has returned. The second also returns its status, and notes any error. */
+/* Both wait until `carry` has returned. rc_trip_finish also returns the trip's status, and notes
+ * any error. */
 void rc_trip_await(rc_trip *trip);
 recoup_status rc_trip_finish(rc_trip *trip);
 
-/* Frees what a trip holds. It must not be running. */
+/* Frees what a trip holds. The trip must not be running. */
 void rc_trip_clear(rc_trip *trip);
 
 #endif

@@ -20,7 +20,7 @@ typedef struct rc_extents {
 typedef struct rc_space {
     RC_LIST(rc_extent) holes; /* in order, and never touching */
     size_t free_bytes;
-    size_t taken_count; /* extents that may come back, each of which may need a hole */
+    size_t taken_count; /* extents in use; each may need an entry in `holes` when given back */
 } rc_space;
 
 /* Adds room that the space did not have. */

@@ -5,9 +5,10 @@
 
 #include <string.h>
 
-/* --- The host's half of a piece -------------------------------------------------------------- */
+/* --- The CPU's half of a piece --------------------------------------------------------------- */
 
-/* What the driver's thread is to move. A dead context never calls back, so the list owns it. */
+/* A memcpy for the driver's thread to run. A dead context never calls back, so the staging's list
+ * owns this struct, and the callback does not free it. */
 struct rc_queued_move {
     void *to;
     const void *from;
@@ -47,7 +48,7 @@ static recoup_status await_buffer(rc_staging *self, size_t buffer) {
 
 /* --- The loop -------------------------------------------------------------------------------- */
 
-/* A piece, and the way that it takes. */
+/* A piece, with the buffer and the stream that it goes through. */
 typedef struct route {
     rc_piece piece;
     size_t buffer;
@@ -86,7 +87,7 @@ static recoup_status cross_link(rc_staging *self, const rc_staged_copy *copy, ro
     return RECOUP_OK;
 }
 
-/* On the way out the link is one piece ahead of the host. */
+/* In a copy out of the device, the link is one piece ahead of the CPU. */
 static recoup_status copy_pieces(rc_staging *self, const rc_staged_copy *copy) {
     size_t count = rc_piece_count(copy->lead_bytes, copy->bytes, self->buffer_bytes);
     for (size_t i = 0; i <= count; i++) {

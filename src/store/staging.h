@@ -1,6 +1,6 @@
 /* A stream for copies between a device and whatever is not pinned: ordinary memory, or a file. The
  * bytes pass in pieces through two pinned buffers, so that the link works on one buffer while the
- * host works on the other. */
+ * CPU works on the other. */
 #ifndef RC_STAGING_H
 #define RC_STAGING_H
 
@@ -12,7 +12,7 @@ typedef struct rc_queued_move rc_queued_move;
 
 typedef struct rc_staging {
     const rc_cuda *cuda;
-    rc_stream stream; /* every copy ends on it, and the owner may queue others there */
+    rc_stream stream; /* every copy ends on it; the owner may queue other copies there */
     size_t buffer_bytes;
     char *buffers;
     rc_event events[RC_BUFFERS];
@@ -44,7 +44,7 @@ typedef struct rc_staged_copy {
 /* `staging` is all zero, and `cuda` outlives it. */
 recoup_status rc_staging_open(rc_staging *staging, const rc_cuda *cuda, size_t buffer_bytes);
 
-/* Both wait for all that is queued, and accept one that is all zero or failed to open. */
+/* Both wait for all that is queued, and accept a staging that is all zero or failed to open. */
 void rc_staging_drain(const rc_staging *staging);
 void rc_staging_close(rc_staging *staging);
 

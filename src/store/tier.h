@@ -1,7 +1,8 @@
-/* What the engine asks of every tier. One thread at a time calls a tier, not always the same one.
+/* What the engine asks of every tier. One thread at a time calls a tier, though not always the same
+ * thread.
  *
- * A transfer is started, then settled. Until it is settled the caller keeps its span alive and
- * neither writes to it nor, if it is incoming, reads it. Transfers of one direction are served in
+ * A transfer is started, then settled. Until then the caller keeps the span alive, does not write
+ * to it, and does not read it if the transfer is incoming. Transfers of one direction are served in
  * the order in which they were started. */
 #ifndef RC_TIER_H
 #define RC_TIER_H
@@ -36,13 +37,15 @@ recoup_status rc_parcel_get(rc_parcel *parcel, rc_span span);
  * the caller wait. After a failed put the parcel can only be freed. */
 recoup_status rc_parcel_settle(rc_parcel *parcel, void *stream);
 
-/* Waits for a small part of a second at most. Returns whether settling would no longer wait. */
+/* Waits for a small part of a second at most. Returns whether rc_parcel_settle would now return at
+ * once. */
 bool rc_parcel_await_briefly(rc_parcel *parcel);
 
-/* Stops the transfers that a caller may have to wait for. Settling those gives RECOUP_HOST. */
+/* Stops the transfers that a caller may have to wait for. Settling a stopped transfer gives
+ * RECOUP_HOST. */
 void rc_tier_call_off(recoup_tier *tier);
 
-/* Waits until a host tier has pinned and given back all that it has begun to, so that a test or a
+/* Waits until a host tier has finished all pending pinning and unmapping, so that a test or a
  * simulation can be repeated. Does nothing to another tier. */
 void rc_host_tier_await_pinning(recoup_tier *tier);
 

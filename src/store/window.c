@@ -1,5 +1,5 @@
 /* A window's slots and groups. graph/prefetch.c decides which group goes into which slot, and when.
- * The window learns the order of the groups for it, and makes the copies. */
+ * The window learns the order of the groups for the prefetcher, and makes the copies. */
 #include "recoup/plan.h"
 #include "store/fetch.h"
 
@@ -16,13 +16,13 @@ struct recoup_window {
     RC_LIST(recoup_group *) groups;
     void *stream;         /* of the present call */
     recoup_group *latest; /* taken in this pass */
-    size_t latest_turns;  /* that it has had in a row */
+    size_t latest_turns;  /* how many turns in a row `latest` has had */
     recoup_direction direction;
     uint64_t fetched_bytes;
     double stall_seconds;
 };
 
-/* A forked child has no worker, and may have caught the records half-changed. */
+/* A forked child has no worker, and the fork may have left the window's state half-updated. */
 static bool is_inherited(const recoup_window *window) { return window->process != rc_os_process(); }
 
 static recoup_status check_process(const recoup_window *window) {
@@ -44,7 +44,7 @@ static recoup_status fill(rc_prefetcher *prefetcher, size_t index, rc_turn *turn
     if (!slot->copy && !(slot->copy = rc_calloc(1, sizeof(rc_fetch)))) return rc_no_memory();
     recoup_group_forget(group);
     empty(slot);
-    /* The host may free the memory now, so a copy that nobody has waited for must come first. */
+    /* `claim` may free the slot's memory, so the stream must first wait for any copy into it. */
     RC_TRY(rc_fetch_hand_to(slot->copy, window->stream));
     char *memory = window->host.claim(window->host.context, index, group->room_bytes);
     if (!memory) return rc_fail(RECOUP_HOST, "there is no memory for a slot of weights");

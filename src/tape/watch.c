@@ -1,12 +1,13 @@
 /* Plain training lets the caller write to a block's argument or result afterwards (`x += f(x)`),
- * unless it was saved. A replay may need it all the same, and nothing sees such a write coming.
+ * unless autograd saved that value. A replay may still need the old bytes, and nothing sees such a
+ * write coming.
  *
- * So such a value is watched: a spare copy is kept until the next block begins. Those that are
- * written to are copied in every later call. What only this block was given, and did not save, is
- * watched in every call, and the rest the first time; a write that no watch sees is an error once,
- * and then noted too. Small arguments, small state of the model, and arguments that the block
- * itself has updated, are always copied. A reserve gets no spare: if it is written to, nothing is
- * shed for it. */
+ * So such a value is watched: a spare copy is kept until the next block begins. If the caller does
+ * write to the value, it is copied in every later call. An unsaved value that only this block was
+ * given is watched in every call, and other values only the first time. A write that no watch sees
+ * is an error once, and is then remembered too. Small arguments, small state of the model, and
+ * arguments that the block itself has updated, are always copied. A value held only in reserve
+ * (`is_reserve`) gets no spare copy: if it is written to, no value that depends on it is shed. */
 #include "tape/watch.h"
 
 #include "tape/cell.h"
@@ -28,7 +29,7 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
     bool is_saved = cell->tickets > cell->host_tickets;
     cell->is_offloaded_later &= rc_is_worth_moving(value);
     if (is_saved && is_argument) writes->watched |= bit; /* plain training forbids a write too */
-    bool is_checkpointed = tape->is_untaped && tape->guide.rerun; /* by the host */
+    bool is_checkpointed = tape->is_untaped && tape->guide.rerun; /* by the tensor library */
     bool is_replayed_from = tape->walk.slots[id].claims > cell->tickets || is_checkpointed;
     if (!cell->place.buffer || cell->is_lost || !(is_replayed_from || cell->is_reserve) ||
         (value->flags & RECOUP_OVERWRITTEN))
@@ -41,7 +42,7 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
         bool copies = cell->place.buffer && (is_small_state || !cell->is_offloaded_later);
         return copies ? rc_cell_copy(tape, id) : RECOUP_OK;
     }
-    /* A spare copy costs the host time, and the block's taped calls have shown no write. */
+    /* A spare copy costs CPU time, and the block's taped calls have shown no write. */
     if (is_checkpointed) return RECOUP_OK;
     cell->is_unwatched = !is_replayed_from;
     if (cell->is_unwatched || cell->spare || !(is_argument || cell->is_result) ||
@@ -56,7 +57,7 @@ static recoup_status protect(rc_tape *tape, recoup_id id) {
     return RECOUP_OK;
 }
 
-/* A transfer of such an argument would race with the caller's write. */
+/* Whether the caller may still write to this argument. A transfer would race with that write. */
 static bool may_yet_be_written(const rc_tape *tape, recoup_id id) {
     const rc_cell *cell = &tape->cells.at[id];
     uint64_t known = tape->writes->watched | tape->writes->written;
@@ -101,7 +102,7 @@ recoup_status rc_tape_end_watch(rc_tape *tape) {
             rc_cell_count(tape, id);
             continue;
         }
-        if (cell->place.parcel) { /* the write may have overtaken the transfer */
+        if (cell->place.parcel) { /* the write may have come before the transfer read the value */
             rc_cell_empty(tape, id);
             cell->is_offloaded_later = has_left_tier = true;
         }

@@ -1,4 +1,4 @@
-/* What the parts of the extension share. It sees PyTorch only through Python objects. */
+/* What the parts of the extension share. The extension sees PyTorch only through Python objects. */
 #ifndef RECOUP_BINDING_H
 #define RECOUP_BINDING_H
 

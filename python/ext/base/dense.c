@@ -11,7 +11,8 @@ static struct {
     int32_t (*device_index)(void *tensor, int32_t *index);
 } get;
 
-/* Found by recoup/_pytorch/dense.py. Until then no key is ordinary, so no tensor is dense. */
+/* Offsets into PyTorch's structs, and the dispatch keys that a dense tensor may have.
+ * recoup/_pytorch/dense.py finds them. Until it has, `is_dense` is false for every tensor. */
 static Py_ssize_t handle_word, keys_word, storage_word, counter_word, version_half_word;
 static unsigned long long ordinary_keys;
 

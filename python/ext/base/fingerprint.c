@@ -2,7 +2,8 @@
 #include "base/hash.h"
 #include "ext/base/dense.h"
 
-/* A list of attribute tables, one table, a container in that table, and a container in that. */
+/* The levels that are hashed: the list of attribute dicts, one dict, and two levels of containers
+ * inside that dict. */
 enum { MOST_DEPTH = 4 };
 
 static uint64_t mix_object(uint64_t hash, PyObject *object, int depth);
@@ -37,7 +38,8 @@ static uint64_t mix_set(uint64_t hash, PyObject *set) {
     return hash + 3;
 }
 
-/* Numbers and text count by their values, since a program makes equal ones anew. */
+/* Numbers and strings are hashed by value, since the user's code may replace them with equal
+ * objects. */
 static uint64_t mix_object(uint64_t hash, PyObject *object, int depth) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (PyLong_CheckExact(object)) return rc_mix(hash, PyLong_AsUnsignedLongLongMask(object));

@@ -4,10 +4,12 @@
 
 #include "ext/base/binding.h"
 
-/* Has operations come to the extension, or not. Returns whether they did before. */
+/* Turns on or off the keys that send this thread's operations to the extension. Returns whether
+ * they were on. */
 bool keys_switch(bool on);
 
-/* Has factories come to the extension until the next switch, whether or not the rest do. */
+/* Sends factory functions such as torch.empty to the extension until the next keys_switch, even if
+ * other operations do not come. */
 void keys_include_factories(void);
 
 /* Returns whether the key was excluded before. */

@@ -180,7 +180,8 @@ void guard_leave(PyObject *guard) {
 
 void empty_out(const Ledger *ledger, PyObject *tensor) {
     pending_error pending = error_set_aside();
-    /* A mode would be asked whether the two tensors are compatible. */
+    /* Setting `.data` checks that the two tensors are compatible, and a dispatch mode would see
+     * that check. */
     bool has_mode = take_truth(PyObject_CallNoArgs(TORCH(mode_count))) != 0;
     PyObject *guard = has_mode ? guard_enter(TORCH(no_dispatch)) : NULL;
     if (guard || !has_mode) (void)PyObject_SetAttr(tensor, NAME(data), ledger->nothing);

@@ -10,21 +10,21 @@
 /* One storage that the call has come across. */
 typedef struct storage_info {
     PyObject *weak;
-    uint64_t id;        /* as a dense tensor tells it, or 0 */
-    weight *weight;     /* a reference, if it is a parameter's */
+    uint64_t id;        /* from dense_storage_id, or 0 */
+    weight *weight;     /* a reference, if the storage is a parameter's */
     PyObject *owner;    /* while recording: the block's parameter that had it when the call began */
     PyObject *argument; /* while recording: a reference to the first argument that views it */
     recoup_id value;    /* its current version, or RECOUP_NONE before its first use */
-    long long version;  /* the highest that the writes on record account for */
-    byte_range read;    /* by replays; empty if they read none of it */
+    long long version;  /* the highest version counter that the recorded writes explain */
+    byte_range read;    /* the bytes that replays read; may be empty */
     bool is_argument, is_shared, is_made_here;
     bool has_many_owners; /* it is a flat buffer of parameters */
     bool is_rewritten;    /* its weight has been written to */
     bool is_cache;        /* it is large and outlives the call, which only overwrites parts */
-    bool is_updated;      /* in another way, as by `+=`, which a re-run would do twice */
-    bool is_saved;        /* for backward, by now */
-    bool is_adopted;      /* from an array, in this call */
-    bool is_exposed;      /* code that cannot be seen may write to it at any time */
+    bool is_updated;      /* other than as a cache, as by `+=`, which a re-run would repeat */
+    bool is_saved;        /* autograd has saved it for backward */
+    bool is_adopted;      /* this call took its memory from an array, such as numpy's */
+    bool is_exposed;      /* code that bypasses the dispatcher may write to it at any time */
 } storage_info;
 
 typedef struct value_info {
@@ -76,7 +76,7 @@ typedef struct Call {
     PyObject *verdicts;        /* what audits have found, by position; None for no audit */
     PyObject
         *held_arguments; /* what `fall_back` needs; NULL if there is none, or no ticket is left */
-    struct Ticket *tickets; /* those that are alive, in a list */
+    struct Ticket *tickets; /* a linked list of the live tickets, newest first */
     PyObject *observer;     /* is told of each new value, for reports; usually NULL */
     RC_LIST(storage_info) storages;
     RC_LIST(value_info) values;
@@ -89,23 +89,24 @@ typedef struct Call {
     long long backward_pass;
     int32_t leaf_count;
     long long saved_bytes;
-    /* Places among the saved tensors, or RECOUP_NONE: the last two that require gradients, if
-     * `finds_last_saves`; and those that go to `note_checked`. */
+    /* Indices among the saved tensors, or RECOUP_NONE. The first two are the last tensors that
+     * require gradients, found only if `finds_last_saves`. The other two are passed to
+     * `note_checked`. */
     int32_t last_save, previous_save, checked_save, other_checked_save;
     bool finds_last_saves;
-    int32_t hold_count;  /* how often the library has asked to hold a value */
+    int32_t hold_count;  /* how often the engine has asked to hold a value */
     int32_t heavy_count; /* see reuse.h */
-    PyObject *handed;    /* during a re-run: borrowed, tensors by their values; else NULL */
-    PyObject *guards[8]; /* that the replays of one restore run under */
+    PyObject *handed;    /* in a re-run: a borrowed dict, value -> tensor to reuse; else NULL */
+    PyObject *guards[8]; /* context managers that the replays of one restore run under */
     size_t guard_count;
     bool is_compiled, is_rerunning, was_intercepted;
     int aside; /* while it is not 0, operations are the binding's own */
     bool is_recording, in_handler;
     bool wants_operations, may_rerun, retains, disagreed;
-    bool is_host;      /* its device's memory can be read without waiting */
-    bool checks;       /* what replays read from outside, by checksums */
-    bool checks_draws; /* from a generator that other threads can reach */
-    bool checks_saves; /* for writes in forward that nothing else would show */
+    bool is_host;      /* the CPU can read the device's memory without waiting */
+    bool checks;       /* checksum what replays read from outside the block */
+    bool checks_draws; /* check random draws from a generator that other threads can reach */
+    bool checks_saves; /* checksum saved tensors, to catch unseen writes in forward */
     bool verifies, audits, knows_raw_writes, notes_saved, asks_about_weights;
     bool holds_many_checksums; /* one for every result, so they have to be small */
     bool falls_back;           /* all of its tickets will be served by `fall_back` */
@@ -126,7 +127,8 @@ static inline void call_give_up_tape(Call *call) {
     call->wants_operations = call->may_rerun = false;
 }
 
-/* What replays the operator: its kernel, or a Drawing if it draws random numbers this time. */
+/* The callable that replays the operator: its kernel or, if it draws random numbers this time, a
+ * Python `Drawing`, which repeats the same draws. */
 static inline PyObject *runner_of(Call *call, const operator_info *info, PyObject *args,
                                   PyObject *kwargs) {
     if (!(info->traits & MAY_DRAW)) return Py_NewRef(info->callable);
@@ -140,13 +142,13 @@ void call_end_replays(Call *call);
 /* Runs an operation, and records it. `kwargs` may be NULL. */
 PyObject *call_dispatch(Call *call, const operator_info *info, PyObject *args, PyObject *kwargs);
 
-/* Records `runner(*tensors)` as one operation, which `forward()` performs this time. That gives
- * three lists: what the Function returned, what it saved, and the arguments that it wrote to.
- * `runner` gives the first two in one. */
+/* Records an autograd.Function as one operation. `forward()` runs it now, and returns three lists:
+ * what the Function returned, what it saved, and the arguments that it wrote to. `runner(*tensors)`
+ * replays it, and returns the first two lists joined. */
 PyObject *call_function(Call *call, const operator_info *info, PyObject *forward, PyObject *runner,
                         PyObject *tensors, double flops_per_element);
 
-/* Calls `function` while `object` hears of its operations: a Call, a Python handler, or NULL. */
+/* Calls `function`, and sends its operations to `object`: a Call, a Python handler, or NULL. */
 PyObject *intercept(PyObject *object, PyObject *function, PyObject *args, PyObject *kwargs);
 int add_intercept_functions(PyObject *module);
 
@@ -155,13 +157,13 @@ PyObject *call_pack(PyObject *self, PyObject *tensor);
 /* A ticket for an argument, which only `fall_back` uses; or None. */
 PyObject *call_keep(PyObject *self, PyObject *tensor);
 
-/* Has each ticket hold its tensor from `leaves`, the list of all that a re-run has saved. */
+/* Gives each ticket its tensor from `leaves`, the list of all that a re-run has saved. */
 PyObject *call_serve_from(PyObject *self, PyObject *leaves);
 
 /* Whether a ticket holds a tensor of the same storage. */
 PyObject *call_saves_storage_of(PyObject *self, PyObject *tensor);
 
-/* The call has ended: its tickets let go of whatever they will not be served from. */
+/* The call has ended: frees what its tickets will not need in backward. */
 void call_settle_tickets(Call *call);
 
 /* Finds the tensor's storage or weight, and reads its geometry. Returns 1, or 0 for a tensor that
@@ -181,7 +183,7 @@ int operand_resolve(Call *call, operand *self, bool is_replayed_from);
 /* Starts an opaque version of the operand's storage. */
 int operand_overwrite(Call *call, operand *self, recoup_access access);
 
-/* For code that cannot be seen, which has the operand's memory and may write to it. */
+/* Notes that code which bypasses the dispatcher has the operand's memory, and may write to it. */
 int operand_expose(Call *call, operand *self);
 
 /* Makes the operand stand for a copy of only what it views. The copy is made if the value is
@@ -193,10 +195,11 @@ void operand_note_read(Call *call, const operand *self);
 
 int value_add(Call *call, recoup_id value, value_info info);
 
-/* Tells the observer, if there is one. `function` is the operator that made it, or None. */
+/* Tells the observer, if there is one. `function` is the operator that made the value, or None. */
 int value_observe(Call *call, recoup_id value, PyObject *function, const geometry *view);
 
-/* Raises the error that the call's `explain` makes of these, and returns -1. Consumes `details`. */
+/* Raises the error that the call's `explain` makes of `what` and `details`, and returns -1.
+ * Consumes `details`. */
 int call_fail(Call *call, const char *what, PyObject *details);
 
 #endif

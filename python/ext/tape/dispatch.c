@@ -20,7 +20,7 @@ static int forget_saves_of(Call *call, int32_t storage) {
 static bool is_partial_write(const dispatched *p, const operand *o) {
     if (!(p->info->traits & OVERWRITES)) return false;
     const operand *source = &p->call->operands.at[p->call->operands.count - 1];
-    /* What is indexed shows only in the size of the source. */
+    /* For an indexed write, only the size of the source tells how much is written. */
     const geometry *view = PyTuple_Size(p->args) > 3 ? &source->view : &o->view;
     return 2 * geometry_elements(view) * view->element_bytes <= (double)storage_size(o->tensor);
 }
@@ -37,7 +37,8 @@ static bool fills_cache(const dispatched *p, const operand *o) {
 
 /* Causal models write a part of a large cache, attend to it, and later write to it again. A replay
  * would need a copy of the cache, so such a call is re-run on the cache itself, as by PyTorch. A
- * queue that is only written needs neither, unless it is an argument, which the tape would copy. */
+ * cache that the call only writes to needs neither a copy nor a re-run, unless it is an argument,
+ * which the tape would copy. */
 static bool needs_cache(dispatched *p) {
     Call *call = p->call;
     if (!call->held_arguments) return false;
@@ -55,7 +56,8 @@ static bool needs_cache(dispatched *p) {
 }
 
 /* A re-run would repeat a write to what outlives the block, so the call has to be able to undo it.
- * What an autograd.Function writes to may well be its own, allocated unseen. */
+ * Inside an autograd.Function, an unknown storage is taken for one that the Function allocated
+ * without the dispatcher. */
 static int note_write(const dispatched *p, const operand *o) {
     Call *call = p->call;
     const storage_info *storage = &call->storages.at[o->storage];
@@ -163,7 +165,7 @@ static int vet(dispatched *p) {
     return 0;
 }
 
-/* A foreach operator moves the version on once for each view of a storage that it is given. */
+/* A foreach operator bumps the version counter once for each view of a storage that it is given. */
 static void count_further_write(const dispatched *p, const operand *latest) {
     long long version = tensor_version(latest->tensor);
     for (const operand *o = &p->call->operands.at[p->first]; o <= latest; o++)
@@ -239,7 +241,8 @@ static double count_flops(const dispatched *p, const geometry *result) {
     return 0;
 }
 
-/* Appends an operand for each new storage among the results; its `position` says which it is. */
+/* Appends an operand for each new storage among the results; its `position` is its index in
+ * `tensors`. */
 static int gather_results(Call *call, PyObject *tensors) {
     for (Py_ssize_t i = 0; i < PyList_Size(tensors); i++) {
         PyObject *tensor = PyList_GetItem(tensors, i);
@@ -322,7 +325,7 @@ static int report(dispatched *p, PyObject *tensors) {
     PyObject *sums = NULL;
     /* An audit's verdict is needed now. Other checksums can wait until the clock has stopped. */
     if (p->key && !(sums = audit_outputs(p))) return -1;
-    /* Running such an operation again would not give its result back, so that is kept. */
+    /* Running such an operation again would not give the same result, so the result is kept. */
     bool is_final = is_collective(p->info) || (p->info->traits & USES_ATOMICS);
     call->communicates |= is_collective(p->info);
     call->has_atomics |= (p->info->traits & USES_ATOMICS) != 0;
@@ -349,7 +352,8 @@ static int report(dispatched *p, PyObject *tensors) {
     return status;
 }
 
-/* Takes the operand's tensor out of the arguments, whose lists are copied on the way. */
+/* Replaces the operand's tensor with None in the kept arguments. A list is copied before it is
+ * changed. */
 static int blank_out(const dispatched *p, operation *kept, const operand *o) {
     PyObject *holder = o->keyword ? PyDict_GetItem(kept->kwargs, o->keyword)
                                   : PyList_GetItem(kept->args, o->position);
@@ -379,7 +383,7 @@ static int keep_for_replay(dispatched *p) {
                         .args = replay_arguments(p),
                         .first_operand = p->first,
                         .operand_count = call->operands.count - p->first};
-    /* A factory reads the default dtype, which may be another by the time of the replay. */
+    /* A factory reads the default dtype, which may have changed by the time of the replay. */
     bool fixes_dtype =
         (p->info->traits & TAKES_DTYPE) && !kept->operand_count && call->outputs.count;
     if (kept->args && (p->kwargs || fixes_dtype))
@@ -437,7 +441,8 @@ static int prepare(dispatched *p, bool *wanted) {
     return 0;
 }
 
-/* The program may catch the error and go on, with whatever the operation left in its arguments. */
+/* The user's code may catch the error and go on, with whatever the operation left in its
+ * arguments. */
 static void report_failure(dispatched *p) {
     pending_error pending = error_set_aside();
     p->replayable = false;
@@ -448,7 +453,8 @@ static void report_failure(dispatched *p) {
     error_take_back(pending);
 }
 
-/* A Function has overwritten these tensors, so their earlier values can only be replayed. */
+/* An autograd.Function has overwritten these tensors, so their earlier values can only be
+ * replayed. */
 static int note_past_writes(Call *call, PyObject *tensors) {
     for (Py_ssize_t i = 0; i < PyList_Size(tensors); i++) {
         operand found;

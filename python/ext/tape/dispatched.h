@@ -4,7 +4,7 @@
 
 #include "ext/tape/call.h"
 
-/* Its operands are the last entries in the call's list of operands, from `first` on. */
+/* The operation's operands are the last entries in the call's list of operands, from `first` on. */
 typedef struct dispatched {
     Call *call;
     const operator_info *info;
@@ -13,7 +13,7 @@ typedef struct dispatched {
     uint64_t skipped; /* positional arguments that a replay leaves out */
     bool replayable, in_function, must_match;
     recoup_id op;
-    int32_t heavy_number; /* if a re-run could be handed its results; else RECOUP_NONE */
+    int32_t heavy_number; /* from reuse_number (reuse.h); may be RECOUP_NONE */
     PyObject *runner;
     PyObject *forward; /* for an autograd.Function: what performs it now; else NULL */
     double flops_per_element;

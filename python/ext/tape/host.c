@@ -1,4 +1,4 @@
-/* The host's callbacks that concern one call: holding, copying and allocating its values. */
+/* The recoup_host callbacks that concern one call: holding, copying and allocating its values. */
 #include "ext/tape/call.h"
 
 static void *checked(Call *call, buffer *made) {
@@ -6,7 +6,8 @@ static void *checked(Call *call, buffer *made) {
     return made;
 }
 
-/* The caller writes through its own tensor, and `.data` has a version counter apart from that. */
+/* Holds an alias of the argument as the caller passed it. The caller's writes bump that tensor's
+ * version counter, while the operand may be its `.data`, which has a separate counter. */
 static buffer *hold_argument(Call *call, const operand *o, PyObject *argument) {
     bool is_new = false;
     geometry view;
@@ -82,8 +83,9 @@ static int has_other_users(const buffer *held) {
     return users < 0 ? -1 : users > 2; /* the buffer's tensor, and `storage` itself */
 }
 
-/* The first question comes at the end of the call, and only takes the checksum. Once the program
- * has let go of the storage, one more comparison settles it for good. */
+/* Whether the bytes that replays read have changed. The engine first asks when the call ends, which
+ * only takes a checksum. Once the user's code has released the storage, nothing can write to it, so
+ * the next comparison is the last. */
 static int has_other_bytes(buffer *self) {
     Call *call = self->call;
     bool is_first = !self->has_been_asked;
@@ -109,7 +111,8 @@ static bool is_changed(void *object) {
     buffer *self = object;
     long long before = self->version;
     self->version = tensor_version(self->tensor);
-    /* On a GPU a comparison is read after backward, and would raise for a write that is known. */
+    /* On a GPU a comparison is read after backward, and would raise an error for a write that the
+     * version counter has already shown. */
     if (self->version != before) Py_CLEAR(self->checksum);
     int differs = has_other_bytes(self);
     /* This is asked while memory is being freed. A device too full for a checksum is no sign of a

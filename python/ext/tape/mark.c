@@ -12,8 +12,9 @@ static struct {
     PyObject *other_uses, *in_slots, *no_torch_function;
 } mark;
 
-/* Whether the tensor is unmarked, or in its own turn as `Home.is_own_turn` defines that. Python
- * decides for a tensor that is not dense. Returns -1 on an error. */
+/* Whether an operator can use the tensor at once: it is no streamed weight, or is in its own turn
+ * (see `Home.is_own_turn`). Returns 0 for a tensor that is not dense, so that Python decides.
+ * Returns -1 on an error. */
 static int is_ready(PyObject *tensor) {
     if (!is_dense(tensor)) return 0;
     if (!(dense_keys(tensor) & mark.bit)) return 1;
@@ -63,7 +64,7 @@ static PyObject *connect_mark(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "HKOO!O", &mark.key, &mark.bit, &mark.other_uses, &PyDict_Type,
                           &mark.in_slots, &mark.no_torch_function))
         return NULL;
-    Py_INCREF(args); /* which holds them for as long as the process runs */
+    Py_INCREF(args); /* keeps the parsed objects alive for as long as the process runs */
     Py_RETURN_NONE;
 }
 

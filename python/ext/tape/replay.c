@@ -13,7 +13,8 @@ static bool is_expendable(const recoup_replay *replay, recoup_id value) {
     return false;
 }
 
-/* Consumes `tensor`. Lists are copied before they are filled, so the record stays blank. */
+/* Consumes `tensor`. Lists are copied before they are filled, so the recorded arguments hold no
+ * tensors. */
 static int fill_in(const operation *op, const operand *o, PyObject *tensor, PyObject *args,
                    PyObject *kwargs) {
     if (!tensor) return -1;
@@ -112,7 +113,7 @@ void call_end_replays(Call *call) {
     while (call->guard_count) guard_leave(call->guards[--call->guard_count]);
 }
 
-/* Under these, operators run as they did below autograd in forward. */
+/* Under these guards, operators run as they did below autograd in forward. */
 static int enter_guards(Call *call) {
     if (call->guard_count) return 0;
     PyObject *factories = METHOD0(call, replay_guards);
@@ -203,8 +204,8 @@ static int rerun_block(Call *call, const recoup_replay *replay) {
         PyObject *tensor = PyList_GetItem(leaves, call->saves.at[i].leaf);
         status = tensor ? take_saved(call, replay, &call->saves.at[i], tensor) : -1;
     }
-    /* An argument that may have been written to is a new value, which only the fall-back may hold.
-     */
+    /* An argument that may have been written to is a new value, which may be held only for
+     * `fall_back`, and so not be among the saved tensors. */
     for (size_t i = 0; status == 0 && i < call->arguments.count; i++) {
         const operand *o = &call->arguments.at[i];
         saved_info kept = {o->view, o->storage, RECOUP_NONE};

@@ -4,12 +4,12 @@
 
 #include "ext/tape/call.h"
 
-/* All are borrowed. */
+/* All references are borrowed. */
 typedef struct attempt {
     Ledger *ledger; /* NULL outside the blocks: then any watched ledger sheds, or weights leave */
     PyObject *function;
     PyObject *args, *kwargs; /* either may be NULL */
-    PyObject *rewinder;      /* its `rewind()` undoes what a failed try has drawn; may be NULL */
+    PyObject *rewinder;      /* its `rewind()` undoes a failed try's random draws; may be NULL */
 } attempt;
 
 /* An operator that may have written to an argument before it failed is never run twice. Instead,

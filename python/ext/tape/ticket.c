@@ -6,20 +6,23 @@
 
 typedef struct Ticket {
     PyObject_HEAD Call *call;
-    struct Ticket *previous, *next; /* among the call's */
+    struct Ticket *previous, *next; /* in the call's list, newest first */
     int32_t leaf;                   /* its place among what the block saves */
     long long node;                 /* equal for what one node of the graph saves */
     int32_t storage;
-    /* It is served by one of these three, or else the call has yet to fall back. */
+    /* The saved tensor comes from one of these three. If none is set, `fall_back` must re-run the
+     * block first. */
     recoup_id id;
     weight *weight;
     PyObject *tensor;
     geometry view;
-    bool is_parameter; /* itself, and not a view of it */
-    /* What an autograd.Function expects back beside the values; both NULL if there is nothing. */
+    bool is_parameter; /* the Parameter itself was saved, and not a view of it */
+    /* The tensor's class and Python attributes, which an autograd.Function expects back. Both are
+     * NULL for a plain tensor without attributes. */
     PyObject *type, *attributes;
-    /* Hooks switch off autograd's check for writes. This tensor has the version counter, and no
-     * memory but what the tape holds anyway. */
+    /* Saved-tensor hooks switch off autograd's check for in-place writes, so recoup checks this
+     * alias. It shares the version counter, and holds no memory beyond what the tape holds
+     * anyway. */
     PyObject *version_alias;
     long long version;
     bool is_original; /* `tensor` is what forward saved, and has the version counter itself */
@@ -100,7 +103,7 @@ static int fill(Call *call, Ticket *ticket, operand *found) {
     ticket->node = take_integer(PyObject_CallNoArgs(TORCH(node_number)));
     if (ticket->node < 0 || note_type(ticket, found->tensor) < 0) return -1;
     if (call->held_arguments && call->storages.at[found->storage].is_cache) call_give_up_tape(call);
-    /* The block may differentiate something before it returns. */
+    /* Hold the tensor for now, since the block may run a backward before it returns. */
     if (call->falls_back) return (ticket->tensor = call_alias(found->tensor)) ? 0 : -1;
     if (!found->weight) return save(call, ticket, found);
     ticket->weight = weight_share(found->weight);
@@ -127,7 +130,7 @@ static int requires_grad(PyObject *tensor) {
     return take_truth(PyObject_GetAttr(tensor, NAME(requires_grad)));
 }
 
-/* A saved result must not hold the node that holds its ticket. */
+/* Avoids a reference cycle: a saved output's grad_fn holds the ticket, which holds the output. */
 static PyObject *without_history(PyObject *tensor) {
     int has_history = requires_grad(tensor);
     if (has_history < 0) return NULL;
@@ -145,7 +148,7 @@ static PyObject *pack_plainly(Call *call, PyObject *tensor, int32_t leaf) {
     return (PyObject *)ticket;
 }
 
-/* Notes what a call without a tape is checked by: its last two saved activations. */
+/* Notes the last two saved activations, which are used to check a call without a tape. */
 static int note_dense_save(Call *call, PyObject *tensor, int32_t leaf) {
     call->saved_bytes += storage_size(tensor);
     int has_history = call->finds_last_saves ? requires_grad(tensor) : 0;
@@ -217,7 +220,7 @@ static bool has_latest_copies(const Ticket *ticket) {
     return ledger->copies_call == ticket->call && ledger->copies_node == ticket->node;
 }
 
-/* Lets go of whatever the ticket would be served from. */
+/* Releases the value, weight or tensor that the ticket holds. */
 static void empty(Ticket *ticket) {
     recoup_id id = ticket->id;
     ticket->id = RECOUP_NONE;
@@ -232,7 +235,7 @@ static void empty(Ticket *ticket) {
 }
 
 /* With `leaves`, each ticket takes its tensor from that list. Freeing memory can run any Python,
- * which may drop tickets, so each is held while it is visited. */
+ * which may drop tickets, so each ticket is held while it is visited. */
 static int empty_all(Call *call, PyObject *leaves) {
     int status = 0;
     for (Ticket *ticket = (Ticket *)Py_XNewRef((PyObject *)call->tickets); ticket;) {
@@ -277,9 +280,9 @@ static recoup_id furthest_sibling(const Ticket *ticket, bool is_later) {
     return id;
 }
 
-/* A Function's backward may work in the memory of what it saved, even through a pointer. Its
- * tickets share one copy of a storage, as they shared the storage. Returns a borrowed reference, or
- * NULL with or without an error. */
+/* An autograd.Function's backward may overwrite what it saved, even through a raw pointer. So it
+ * gets a copy of any value that is read again later. Its tickets share one copy of a storage, as
+ * they shared the storage. Returns a borrowed reference, or NULL with or without an error. */
 static PyObject *copy_for_node(const Ticket *ticket, const buffer *found) {
     Ledger *ledger = ticket->call->ledger;
     if (!has_latest_copies(ticket)) Py_CLEAR(ledger->copies);
@@ -308,8 +311,8 @@ static PyObject *hand_out(const Ticket *ticket, const buffer *found) {
     buffer copy = {.tensor = copy_for_node(ticket, found)};
     if (copy.tensor) return buffer_view(&copy, view);
     if (PyErr_Occurred()) return NULL;
-    /* A version alias is emptied when its tickets go, and compiled code drops those before it
-     * computes. */
+    /* Return a new alias: a version alias is emptied when its tickets are dropped, and compiled
+     * code drops them before it computes. */
     if (found->is_lent && geometry_equal(&found->view, view)) return call_alias(found->tensor);
     return buffer_view(found, view);
 }
@@ -332,7 +335,7 @@ static PyObject *restore(const Ticket *ticket, bool retain) {
 
 static int enter_backward(Call *call) {
     if (call->is_recording) {
-        call->has_effects = true; /* a re-run could not serve this */
+        call->has_effects = true; /* a re-run cannot serve a backward inside the block */
         return 0;
     }
     /* Negative if the user is only looking at a saved tensor. */
@@ -365,7 +368,7 @@ static PyObject *unpack_value(const Ticket *ticket) {
 static int fall_back(Call *call) {
     pending_error cause = error_set_aside();
     if (cause.type) PyErr_NormalizeException(&cause.type, &cause.error, &cause.traceback);
-    (void)empty_all(call, NULL); /* what they hold would lie beside the re-run's own */
+    (void)empty_all(call, NULL); /* or their tensors would add to the re-run's memory */
     PyObject *leaves =
         METHOD(call, fall_back, call->held_arguments, cause.error ? cause.error : Py_None);
     Py_XDECREF(cause.type);
@@ -390,7 +393,8 @@ static PyObject *remake(Ticket *ticket) {
     return fall_back(ticket->call) < 0 ? NULL : Py_NewRef(ticket->tensor);
 }
 
-/* A re-run mends a write to a tensor that the block has made, but not to one from outside. */
+/* For a saved tensor that was written to. A re-run makes it anew if the block made it. If it came
+ * from outside the block, the write is an error. */
 static PyObject *remake_written(Ticket *ticket) {
     PyObject *written = Py_NewRef(ticket->tensor);
     PyObject *tensor = remake(ticket);

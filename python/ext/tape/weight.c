@@ -127,8 +127,9 @@ int weight_prepare_for_write(Call *call, weight *self) {
     return self->is_replayed_from && !self->backup ? back_up(call, self) : 0;
 }
 
-/* Spectral norm gives its two vectors new memory in each call. A hook that loads weights does the
- * same, but to most of the block. */
+/* Marks the small weights that are state. Spectral norm gives its two vectors new storage in each
+ * call. So does a hook that loads weights, but to most of the block's bytes, which tells the two
+ * cases apart. */
 int weights_find_state(Call *call) {
     long long rebound_bytes = 0;
     long long other_bytes = 0;
@@ -161,7 +162,8 @@ static int check_values(Call *call, const weight *self, PyObject *data, bool is_
     return call_fail(call, what, Py_BuildValue("OO", self->layout.dtype, self->layout.size));
 }
 
-/* The parameter's data, laid out as in forward. `*has_moved` if that is not where it was. */
+/* The parameter's data, laid out as in forward. Sets `*has_moved` if the data is no longer where it
+ * was in forward. */
 static PyObject *find_data(Call *call, const weight *self, bool *has_moved) {
     const geometry *layout = &self->layout;
     PyObject *data = plain_data(self);
@@ -202,7 +204,7 @@ PyObject *weight_for_ticket(Call *call, const weight *self, const geometry *view
     }
     bool has_moved = false;
     PyObject *data = find_data(call, self, &has_moved);
-    /* Only a graph that backward builds would look at the view's version. */
+    /* The view's version counter matters only if backward builds a graph (create_graph). */
     view_maker *make = call->retains ? strided_view : strided_view_for_replay;
     if (view) return view_of(make, self, data, has_moved, view);
     if (!data || has_moved) return data; /* the ticket gives it its class and attributes */

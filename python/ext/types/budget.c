@@ -1,5 +1,5 @@
-/* Nothing here lets go of the GIL, which therefore guards each call. Between two calls, another
- * thread or a garbage collection may pass the controller a newer reading. */
+/* Nothing here releases the GIL, so no other lock is needed. Between two calls, another thread or a
+ * garbage collection may pass the controller a newer reading. */
 #include "ext/types/budget.h"
 
 #include "budget/controller.h"

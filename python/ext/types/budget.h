@@ -1,4 +1,4 @@
-/* The Python face of src/budget/. */
+/* The Python binding of src/budget/. */
 #ifndef RECOUP_EXT_BUDGET_H
 #define RECOUP_EXT_BUDGET_H
 

@@ -1,4 +1,4 @@
-/* The Python face of a call: its beginning and its end. */
+/* The Python methods of a Call, which begin, run and end it. */
 #include "ext/tape/call.h"
 #include "base/hash.h"
 #include "ext/base/keys.h"
@@ -49,7 +49,7 @@ static PyObject *begin(PyObject *object, PyObject *args, PyObject *kwargs) {
     entry.can_checkpoint = can_checkpoint;
     entry.boldest_way = (recoup_way)boldest_way;
     if (client_enter(client) < 0) return NULL;
-    if (!recoup_step_has(client->client)) { /* another thread's backward has ended it */
+    if (!recoup_step_has(client->client)) { /* another thread's backward has ended the step */
         ledger_leave(client->ledger, RECOUP_OK);
         Py_RETURN_FALSE;
     }
@@ -67,7 +67,7 @@ static PyObject *begin(PyObject *object, PyObject *args, PyObject *kwargs) {
                                : RECOUP_NO_MEMORY;
     bool has_ample_room = recoup_step_has_ample_room(self->ledger->ledger);
     if (ledger_leave(self->ledger, status) < 0) return NULL;
-    Py_INCREF(object); /* the tape's */
+    Py_INCREF(object); /* the tape's reference, which `forget` releases */
     self->is_recording = true;
     self->wants_operations = recoup_tape_wants_operations(self->tape);
     self->may_rerun = recoup_tape_may_rerun(self->tape);
@@ -85,7 +85,8 @@ static int check_recording(const Call *self) {
     return -1;
 }
 
-/* What an earlier block was given too is shared, unless the caller keeps updating it in place. */
+/* Whether an earlier block was given this storage at the same version. Such an argument counts as
+ * shared, unlike one that the caller keeps updating in place. */
 static int was_passed_unchanged(PyObject *seen, PyObject *storage, PyObject *tensor) {
     long long version = tensor_version(tensor);
     PyObject *earlier = PyDict_GetItemWithError(seen, storage);
@@ -99,7 +100,7 @@ static int was_passed_unchanged(PyObject *seen, PyObject *storage, PyObject *ten
 static int add_argument(Call *self, PyObject *tensor, PyObject *seen) {
     operand found;
     int read = operand_read(self, tensor, &found);
-    self->has_effects |= read == 0; /* it could not be passed again */
+    self->has_effects |= read == 0; /* a re-run could not be given this argument */
     if (read <= 0) return read;
     storage_info *storage = &self->storages.at[found.storage];
     int status = 0;
@@ -170,7 +171,7 @@ static PyObject *add_inputs(PyObject *object, PyObject *args) {
 }
 
 /* For code that may write to the memory at any later time. A re-run would repeat that write, so it
- * needs an argument as it was, like any other reader. */
+ * needs the argument's bytes from before the write. */
 static int expose_for_good(Call *self, const operand *found) {
     storage_info *storage = &self->storages.at[found->storage];
     bool is_news = storage->is_argument && !storage->is_exposed;
@@ -256,7 +257,7 @@ static PyObject *record_function(PyObject *object, PyObject *args) {
 }
 
 /* Calls a function that runs the block again. Compiled code guards on the thread's dispatch keys,
- * so those are as they were in forward. */
+ * so the keys are set as they were in forward. */
 static PyObject *run_again(PyObject *object, PyObject *function) {
     Call *self = (Call *)object;
     PyObject *nothing = PyTuple_New(0);
@@ -305,7 +306,8 @@ static PyObject *hold_arguments(PyObject *object, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* For a call that has ended: has `fall_back` serve all its tickets. Returns whether it can. */
+/* For a call that has ended: makes `fall_back` serve all its tickets. Returns whether that is
+ * possible. */
 static PyObject *discard_tape(PyObject *object, PyObject *unused) {
     (void)unused;
     Call *self = (Call *)object;

@@ -154,7 +154,7 @@ static PyObject *shortfall(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     return dict_from_row(&(table){.columns = fields}, &found);
 }
 
-/* None, or the kind of notice with the library's text for it. */
+/* None, or the kind of notice with the engine's message for it. */
 static PyObject *notice(PyObject *object, PyObject *unused) {
     (void)unused;
     Client *self = (Client *)object;

@@ -1,4 +1,4 @@
-/* The Python face of weights' files and homes. Whatever may wait runs without the GIL. */
+/* The Python binding of weights' files and homes. Whatever may wait runs without the GIL. */
 #include "ext/types/store.h"
 
 typedef struct WeightFile {
@@ -33,7 +33,8 @@ static void file_dealloc(PyObject *self) {
     free_instance(self);
 }
 
-/* `*home` is read only after the call that gives `status` has made it. */
+/* Takes `home` by address, because the call that fills it in is evaluated as the `status`
+ * argument. */
 static PyObject *wrap_home(recoup_status status, recoup_home **home) {
     if (status != RECOUP_OK) return raise_status(status);
     Home *self = (Home *)PyType_GenericAlloc(home_type, 0);

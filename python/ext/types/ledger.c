@@ -1,4 +1,4 @@
-/* The Python face of a ledger. */
+/* The Python binding of a ledger. */
 #include "ext/base/device.h"
 #include "ext/base/keys.h"
 #include "ext/tape/call.h"
@@ -64,7 +64,7 @@ static PyObject *watch_outside(PyObject *object, PyObject *drawing) {
     Py_RETURN_NONE;
 }
 
-/* The keys go off again at each thread's next operation. */
+/* Each thread switches its dispatch keys off at its next operation. */
 static PyObject *stop_watching_outside(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     return outside_stop_watching((Ledger *)object) < 0 ? NULL : Py_NewRef(Py_None);
 }

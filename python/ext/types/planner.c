@@ -1,4 +1,4 @@
-/* Planner: a profile that is planned away from any device. */
+/* Planner: makes plans for a profile, and needs no device. */
 #include "ext/types/profile.h"
 #include "ext/types/profile_columns.h"
 
@@ -115,7 +115,8 @@ static PyObject *list_fates(const recoup_profile *profile, const recoup_plan *pl
     return list;
 }
 
-/* A large step has millions of points, and their lists take longer to make than its plan. */
+/* A large step has millions of points, and making their lists takes longer than planning, so the
+ * timeline is optional. */
 static PyObject *plan_to_dict(const recoup_profile *profile, const recoup_plan *plan,
                               size_t link_count, bool with_timeline) {
     size_t transfer_count = with_timeline ? plan->transfer_count : 0;

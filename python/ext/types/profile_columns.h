@@ -1,4 +1,4 @@
-/* Arrays of the library's structs, as Python sees them: a dict with one list for each field. */
+/* Arrays of the engine's structs, as Python sees them: a dict with one list for each field. */
 #ifndef RECOUP_PROFILE_COLUMNS_H
 #define RECOUP_PROFILE_COLUMNS_H
 
@@ -13,7 +13,7 @@ typedef enum column_type {
 } column_type;
 
 typedef struct column {
-    const char *name; /* NULL after a table's last */
+    const char *name; /* NULL after a table's last column */
     size_t offset;
     column_type type;
 } column;

@@ -1,4 +1,4 @@
-/* What the Python faces of tiers, homes and windows share. */
+/* What the Python bindings of tiers, homes and windows share. */
 #ifndef RECOUP_TYPES_STORE_H
 #define RECOUP_TYPES_STORE_H
 
@@ -19,7 +19,7 @@ extern PyTypeObject *home_type;
 /* A converter for "O&". */
 int parse_address(PyObject *number, void *address);
 
-/* Without `make`, Python cannot make one. */
+/* If `make` is NULL, Python cannot instantiate the type. */
 int add_simple_type(PyObject *module, const char *name, size_t bytes, newfunc make,
                     destructor destroy, PyMethodDef *methods, PyTypeObject **type);
 

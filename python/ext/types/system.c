@@ -36,7 +36,7 @@ static PyObject *video_memory(PyObject *Py_UNUSED(module), PyObject *args) {
                          (unsigned long long)memory.on_card.used_bytes);
 }
 
-/* Takes over `item`. After a failure `*list` is NULL. */
+/* Consumes `item`. After a failure `*list` is NULL. */
 static void append(PyObject **list, PyObject *item) {
     if (!item || PyList_Append(*list, item) < 0) Py_CLEAR(*list);
     Py_XDECREF(item);

@@ -1,4 +1,4 @@
-/* The Python face of a tier. */
+/* The Python binding of a tier. */
 #include "ext/types/store.h"
 
 #include "store/tier.h"

@@ -1,4 +1,4 @@
-/* Tells a client where its weights are, and asks it where they should be. */
+/* Tells a client where its weights are, and asks the client where they should be. */
 #include "ext/base/lock.h"
 #include "ext/types/budget.h"
 #include "ext/types/store.h"

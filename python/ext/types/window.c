@@ -1,4 +1,4 @@
-/* The Python face of a window and its groups. Whatever may wait runs without the GIL. */
+/* The Python binding of a window and its groups. Whatever may wait runs without the GIL. */
 #include "ext/types/store.h"
 
 typedef struct Window {
@@ -29,7 +29,7 @@ static int enter(Window *self) {
     return 0;
 }
 
-/* A callback's exception goes before the library's own message. */
+/* A callback's exception takes precedence over the engine's error message. */
 static PyObject *leave(Window *self, recoup_status status) {
     PyEval_RestoreThread(self->waiting);
     if (status != RECOUP_OK && !PyErr_Occurred()) raise_status(status);
@@ -99,8 +99,8 @@ static PyObject *expect(PyObject *object, PyObject *args) {
     return leave(self, recoup_window_expect(self->window, group->group, RECOUP_FORWARD, stream));
 }
 
-/* take(group, in backward, stream, taken) appends the slot to the list `taken`. A result could be
- * lost to Ctrl-C, and the slot with it. */
+/* take(group, in backward, stream, taken) appends the slot to the list `taken`. A return value
+ * could be lost to Ctrl-C, and the slot would then never be given back. */
 static PyObject *take(PyObject *object, PyObject *args) {
     Window *self = (Window *)object;
     Group *group = NULL;
@@ -212,7 +212,7 @@ static PyObject *group_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     return NULL;
 }
 
-/* Its room in a slot, and the offset of each home. */
+/* The group's bytes in a slot, and the offset of each home. */
 static PyObject *layout(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     const Group *self = (Group *)object;
     PyObject *offsets = PyList_New((Py_ssize_t)self->count);

@@ -8,7 +8,7 @@
  *   3. the stream that takes the group waits for `filled`. */
 #include "store/fetch.h"
 
-/* --- On the lane -----------------------------------------------------------------------------
+/* --- On the lane ----------------------------------------------------------------------------- */
 
 /* How far the copies of a group have come. */
 typedef struct progress {

@@ -3,6 +3,7 @@
 #include "calls.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/syscall.h>
@@ -41,6 +42,12 @@ bool is_zero(const iovec &part) {
     return !part.iov_len || (!*bytes && memcmp(bytes, bytes + 1, part.iov_len - 1) == 0);
 }
 
+// The last byte is allocated first, which makes the file longer but never shorter.
+bool make_hole(int file, off_t offset, off_t bytes) {
+    return fallocate(file, 0, offset + bytes - 1, 1) == 0 &&
+           fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes) == 0;
+}
+
 size_t bytes_in(const iovec *parts, int count) {
     size_t bytes = 0;
     for (int i = 0; i < count; i++) bytes += parts[i].iov_len;
@@ -53,13 +60,13 @@ extern "C" {
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's are reserved names
 
-// Zeros beyond the end become a hole, so that storages without contents take no real disk.
+// Zeros become a hole, so that storages without contents take no real disk.
 ssize_t pwritev(int file, const iovec *parts, int count, off_t offset) {
     if (is_modelled(file)) {
         size_t bytes = bytes_in(parts, count);
         occupy(bytes, "drive_bytes_written");
-        if (offset >= lseek(file, 0, SEEK_END) && std::all_of(parts, parts + count, is_zero))
-            return ftruncate(file, offset + off_t(bytes)) ? -1 : ssize_t(bytes);
+        if (std::all_of(parts, parts + count, is_zero) && make_hole(file, offset, off_t(bytes)))
+            return ssize_t(bytes);
     }
     return syscall(SYS_pwritev, file, parts, count, offset, 0);
 }

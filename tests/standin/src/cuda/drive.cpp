@@ -14,6 +14,7 @@
 namespace {
 
 constexpr double USUAL_RATE = 3e9;
+constexpr size_t SPARSE_BYTES = 16384;
 
 bool is_modelled(int file) {
     struct stat about = {};
@@ -37,15 +38,27 @@ void occupy(size_t bytes, const char *counter) {
     worker_seconds = start + seconds;
 }
 
-bool is_zero(const iovec &part) {
-    auto *bytes = (const char *)part.iov_base;
-    return !part.iov_len || (!*bytes && memcmp(bytes, bytes + 1, part.iov_len - 1) == 0);
+bool is_zero(const char *bytes, size_t count) {
+    return !*bytes && memcmp(bytes, bytes + 1, count - 1) == 0;
 }
 
 // The last byte is allocated first, which makes the file longer but never shorter.
 bool make_hole(int file, off_t offset, off_t bytes) {
     return fallocate(file, 0, offset + bytes - 1, 1) == 0 &&
            fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes) == 0;
+}
+
+// A staging buffer keeps what a small tensor has left in it, so most writes are only nearly zero.
+bool write_all_but_zeros(int file, const iovec *parts, int count, off_t offset) {
+    for (int i = 0; i < count; offset += off_t(parts[i++].iov_len))
+        for (size_t at = 0; at < parts[i].iov_len; at += SPARSE_BYTES) {
+            const char *bytes = (const char *)parts[i].iov_base + at;
+            size_t size = std::min(SPARSE_BYTES, parts[i].iov_len - at);
+            if (!is_zero(bytes, size) &&
+                pwrite(file, bytes, size, offset + off_t(at)) != ssize_t(size))
+                return false;
+        }
+    return true;
 }
 
 size_t bytes_in(const iovec *parts, int count) {
@@ -65,7 +78,8 @@ ssize_t pwritev(int file, const iovec *parts, int count, off_t offset) {
     if (is_modelled(file)) {
         size_t bytes = bytes_in(parts, count);
         occupy(bytes, "drive_bytes_written");
-        if (std::all_of(parts, parts + count, is_zero) && make_hole(file, offset, off_t(bytes)))
+        if (make_hole(file, offset, off_t(bytes)) &&
+            write_all_but_zeros(file, parts, count, offset))
             return ssize_t(bytes);
     }
     return syscall(SYS_pwritev, file, parts, count, offset, 0);

@@ -71,20 +71,27 @@ def leaving_free(free_bytes):
     rest_bytes = free_bytes % (2 * _MIB)
     holes = [allocate(size) for size in _small_pieces(rest_bytes)]
     torch.cuda.empty_cache()
+    with gaps_filled():
+        for address in holes:
+            free(address)
+        with _reserving_at_most(free_bytes - rest_bytes + _MIB):  # Less than one more segment.
+            yield
+
+
+@contextlib.contextmanager
+def gaps_filled():
+    """Takes up the gaps that earlier tests have left in the allocator's segments."""
     # The allocator uses the gaps in earlier tests' expandable segments only while those are on.
     settings = allocator_settings.read()
     allocator_settings.write("expandable_segments:True")
-    ballast = [allocate(size) for size in _gaps()]
+    ballast = [torch.cuda.caching_allocator_alloc(size) for size in _gaps()]
     allocator_settings.write("expandable_segments:False")
     allocator_settings.write(settings)
-    for address in holes:
-        free(address)
     try:
-        with _reserving_at_most(free_bytes - rest_bytes + _MIB):  # Less than one more segment.
-            yield
+        yield
     finally:
         for address in ballast:
-            free(address)
+            torch.cuda.caching_allocator_delete(address)
 
 
 def _small_pieces(total_bytes):

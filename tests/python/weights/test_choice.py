@@ -7,7 +7,7 @@ import recoup
 from recoup._devices.device import Room
 from recoup._devices.registry import device_for
 from recoup._model.placement import Placement
-from support.gpu import failed_allocations, leaving_free, limited, traced_peak_of
+from support.gpu import failed_allocations, gaps_filled, leaving_free, limited, traced_peak_of
 from support.streaming import (
     BLOCK_BYTES,
     DEPTH,
@@ -88,6 +88,14 @@ def test_data_that_was_swapped_out_while_it_streamed_can_be_swapped_back(gpu_pla
     assert all(map(is_resident, model.parameters()))
 
 
+@pytest.fixture
+def no_gaps(gpu):
+    """For budgets of a few segments, which the gaps that earlier tests have left would distort."""
+    with gaps_filled():
+        yield
+
+
+@pytest.mark.usefixtures("no_gaps")
 def test_blocks_stay_as_far_as_the_budget_allows_behind_a_slow_link(pinned, monkeypatch):
     monkeypatch.setattr(Placement, "link", lambda _: (1e6, 0.0, 0.0))
     model, traffic, start_bytes = Net(depth=12), [], held_bytes()

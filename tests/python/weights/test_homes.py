@@ -1,5 +1,6 @@
 """Where streamed weights lie on the host, and what happens when that fails."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -202,6 +203,7 @@ def test_block_whose_backward_has_failed_can_be_used_before_the_next_pass(gpu_pl
 
 
 def test_interrupt_at_any_call_leaves_every_weight_whole():
+    gc.collect()  # Or an earlier test's model may keep a third slot, and no block is fetched again.
     model, plain = Net(depth=3), Net(depth=3)
     recoup.apply(model, weights="stream", policy="none")
     loss_of(model).backward()

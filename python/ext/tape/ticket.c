@@ -390,7 +390,7 @@ static PyObject *held_tensor(const Ticket *ticket) {
 }
 
 static PyObject *remake(Ticket *ticket) {
-    return fall_back(ticket->call) < 0 ? NULL : Py_NewRef(ticket->tensor);
+    return fall_back(ticket->call) < 0 ? NULL : Py_XNewRef(ticket->tensor);
 }
 
 /* For a saved tensor that was written to. A re-run makes it anew if the block made it. If it came

@@ -19,7 +19,8 @@ enum recoup_value_flag {
     RECOUP_SHARED = 2,      /* something else keeps it alive, so holding it is free */
     RECOUP_OVERWRITTEN = 4, /* a later version takes over its memory */
     RECOUP_NEEDS_GRAD = 8,
-    /* A re-run that is handed all such outputs of an operation need not run that operation. */
+    /* A re-run can take this value instead of computing it. It skips an operation if it is handed
+     * all of that operation's reusable outputs. */
     RECOUP_REUSABLE = 16,
 };
 

@@ -171,8 +171,9 @@ RECOUP_API recoup_status recoup_window_clear(recoup_window *window);
 
 typedef struct recoup_window_info {
     uint64_t fetched_bytes; /* since the window was made */
-    double stall_seconds;   /* that the caller has waited, since the window was made */
-    recoup_link link;       /* of the homes that are not pinned; a cautious guess at first */
+    double stall_seconds;   /* how long the caller has waited, since the window was made */
+    /* How fast weights arrive from homes that are not pinned; a cautious guess until measured. */
+    recoup_link link;
 } recoup_window_info;
 
 RECOUP_API recoup_window_info recoup_window_describe(const recoup_window *window);

@@ -1,4 +1,4 @@
-/* When the weights of streamed blocks come into their slots, in a simulated step. */
+/* Simulates the loads that bring streamed blocks' weights into their slots during a step. */
 #ifndef RC_SLOTS_H
 #define RC_SLOTS_H
 

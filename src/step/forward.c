@@ -143,7 +143,8 @@ static void begin_computing(recoup_tape *call) {
     call->size_bytes = call->tape.largest_bytes;
     rc_stretch stretch = rc_measure_pause(ledger);
     rc_guard_forward(call);
-    /* A call without operations has no later chance to settle the transfers that are due in it. */
+    /* Transfers normally advance at each recorded operation. A call without a tape records none,
+     * so the transfers that are due during it are dealt with now. */
     if (call->way != RECOUP_WAY_TAPE) rc_schedule_advance(ledger, last_moment_of(call));
     rc_measure_resume(stretch);
     rc_guard_set_alarm(ledger);

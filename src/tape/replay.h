@@ -12,7 +12,8 @@ recoup_status rc_tape_rewalk(rc_tape *tape);
  * itself. What comes back stays until the call ends. */
 recoup_status rc_tape_restore_early(rc_tape *tape, recoup_id value);
 
-/* Ends a pass that retains the graph: frees what it has brought back, and waits for the next. */
+/* Ends a backward pass that retains the graph. Frees the values that the pass brought back, and
+ * leaves the tape ready for another pass. */
 void rc_tape_evict(rc_tape *tape);
 
 #endif

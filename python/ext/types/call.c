@@ -499,7 +499,8 @@ int add_call_type(PyObject *module) {
         MEMBER(checks_saves, T_BOOL, 0),
         MEMBER(verifies, T_BOOL, 0),
         MEMBER(holds_many_checksums, T_BOOL, 0),
-        /* What the engine has decided, and what the call has been seen to do. */
+        /* What the engine has decided, what the call has been seen to do, and which saved tensors
+         * Python wants found or checked. */
         MEMBER(planned_way, T_INT, READONLY),
         MEMBER(way, T_INT, READONLY),
         MEMBER(wants_operations, T_BOOL, READONLY),

@@ -39,7 +39,7 @@ class Trait(enum.IntFlag):
 
 
 class Kind(enum.IntEnum):
-    """As `recoup_op_kind` in recoup.h."""
+    """As `recoup_op_kind` in recoup/plan.h."""
 
     OTHER = 0
     MATMUL = 1
@@ -283,7 +283,8 @@ def _traits(operator: Any, name: str, schema: Any) -> Trait:
         traits |= Trait.OVERWRITES
     if name in _ATOMICS:
         traits |= Trait.USES_ATOMICS
-    # The operators of aten that are listed here allocate first, and then write in one kernel.
+    # After running out of memory, an operator can be run again only if it has written nothing yet.
+    # The aten operators with these two traits allocate first, and then write in one kernel.
     is_known = name.startswith("aten::") and traits & (Trait.IS_REPEATABLE | Trait.USES_ATOMICS)
     if not is_known and any(_is_written(name, argument) for argument in schema.arguments):
         traits |= Trait.WRITES_EARLY

@@ -40,7 +40,7 @@ class Notes:
 
     def __init__(self, archive: Archive, key: int, block: nn.Module | None, autocast: str) -> None:
         self.values: dict[int, Origin] = {}
-        #: How many bytes each value's first view covers, which tells one clip size from another.
+        #: How many bytes each value's first view covers, which tells input sizes apart.
         self.sizes: dict[int, int] = {}
         self.compute_dtype = _compute_dtype(block, autocast)
         self._archive = archive
@@ -102,7 +102,8 @@ class Archive:
         if notes is None:
             return [Origin()] * len(value_bytes), ""
         origins = [notes.values.get(value, Origin()) for value in range(len(value_bytes))]
-        # A shape that does not account for the bytes is a view's, or another clip's.
+        # A noted shape that does not match the value's size is left out: it belongs to a view of
+        # the value, or to a call on inputs of another size.
         return [
             origin if notes.sizes.get(value) == count else origin._replace(shape="")
             for value, (origin, count) in enumerate(zip(origins, value_bytes, strict=True))

@@ -52,7 +52,11 @@ def policies(profile: Profile, p: float | None = None, n_layer: int | None = Non
 def plan_for(
     profile: Profile, policy: Policy, budget: Budget, *, with_timeline: bool = False
 ) -> Plan:
-    """Under "min", a plan fits if the device has room for it."""
+    """Plans `policy` within `budget`.
+
+    Under the budget "min", the policy "auto" aims for the floor, and every other policy is given
+    all the room on the device.
+    """
     limit_bytes, settled_bytes = _room_bytes(profile, budget), profile.forecast.settled_bytes
     if policy.name == "auto" and budget.kind == "min":
         limit_bytes = 0
@@ -62,7 +66,7 @@ def plan_for(
 
 
 def outcome(profile: Profile, policy: Policy, budget: Budget, plan: Plan | None = None) -> Outcome:
-    """`plan` is the policy's, if the caller has made it already."""
+    """Predicts how `policy` does. Pass `plan` if `plan_for` has made it already."""
     plan, memory = plan or plan_for(profile, policy, budget), profile.memory
     added_bytes = _highest_bytes(profile, plan)
     needed_bytes = bounded_bytes(profile, plan, budget)
@@ -91,7 +95,7 @@ def spare_bytes(profile: Profile, policy: Policy) -> int:
 
 
 def floor(profile: Profile) -> Budget:
-    """The least budget that works, in the terms of the profile's."""
+    """The least budget that works: a "+" budget if the profile has "+" or "min", else a total."""
     return profile.memory.least_budget(profile.budget, _least_bytes(profile, Policy()))
 
 
@@ -122,7 +126,7 @@ def _first_step_bytes(profile: Profile) -> int:
 
 
 def rows(outcomes: Mapping[str, Outcome], budget: Budget, tier: str) -> list[tuple[str, ...]]:
-    """`budget` is a stated one, and `tier` heads the column of what is offloaded."""
+    """`budget` is a result of `Memory.stated`, and `tier` heads the column of offloaded bytes."""
     head: list[tuple[str, ...]] = [("policy", "peak", "of it, the step", tier, "time", "fits")]
     return head + [
         (
@@ -168,7 +172,10 @@ def align(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _highest_bytes(profile: Profile, plan: Plan) -> int:
-    """Planned weights are still there after backward."""
+    """The higher of the plan's peak and the peak after backward, counted from the step's start.
+
+    The weights that the plan leaves on the device, and its slots, are still there after backward.
+    """
     after_bytes = profile.forecast.after_step_bytes + plan.staying_bytes + plan.slot_bytes
     return max(plan.peak_bytes, after_bytes)
 

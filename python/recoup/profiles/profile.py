@@ -65,7 +65,7 @@ class Memory:
     callers_bytes: int
 
     def limit_bytes(self, budget: Budget) -> int:
-        """Above the step's start; 0 stands for the floor."""
+        """How much a step may add to what is held at its start; 0 stands for the floor."""
         return _engine.limit_bytes(*self._native(budget))
 
     def least_budget(self, like: Budget, step_bytes: int) -> Budget:
@@ -84,7 +84,7 @@ class Memory:
         return dataclasses.replace(self, held_bytes=held_bytes, free_bytes=free_bytes)
 
     def stated(self, budget: Budget) -> Budget:
-        """'auto' and shares as a number of bytes."""
+        """Turns "auto", or a share of the device, into a total in bytes. Other budgets stay."""
         if budget.kind == "auto":
             return Budget("total", min(self.held_bytes + self.free_bytes, self.device_bytes))
         if budget.kind == "share":
@@ -164,7 +164,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class Profile:
-    """To change one, make another with `dataclasses.replace`: the planner keeps its own copy."""
+    """One step's calls and measurements, with the settings and the memory to plan it for.
+
+    To change a profile, make another with `dataclasses.replace`: the planner keeps its own copy.
+    """
 
     about: About
     policy: Policy
